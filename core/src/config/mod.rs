@@ -1,0 +1,110 @@
+//! Settings, and the `key:value,…` text that spells them.
+
+use crate::{Address, MIB};
+
+/// Where a pool's memory comes from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backing {
+    /// [`Paged`](Self::Paged) where the device has virtual memory, else [`Plain`](Self::Plain).
+    #[default]
+    Auto,
+    /// Pages that move between addresses: expandable segments.
+    Paged,
+    /// Cached segments from the driver's ordinary allocation, which split and merge.
+    Plain,
+    /// The driver's stream-ordered pool. Every request and free is a driver call.
+    Ordered,
+    /// One driver handle a block, for libraries that register buffers, such as NCCL and RDMA.
+    Dedicated,
+    /// Cached segments from the embedder's own functions, which this key names to the platform.
+    Custom(u64),
+    /// One fixed range, for a device with no allocator of its own.
+    Arena {
+        /// The first address.
+        base: Address,
+        /// The range's size.
+        bytes: u64,
+    },
+}
+
+/// When a stream may have memory that another stream freed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CrossStream {
+    /// Once the other stream has finished with it. Short of the limit no stream waits for another,
+    /// since a hidden wait serialises work and can deadlock collectives.
+    #[default]
+    Finished,
+    /// At once: the stream waits on the device for the other, rather than the allocator growing.
+    Wait,
+    /// Only after a full synchronisation.
+    Never,
+}
+
+/// The most memory that an allocator may hold.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Limit {
+    /// A share of the device's total, from 0 to 1.
+    Fraction(f64),
+    /// A number of bytes.
+    Bytes(u64),
+}
+
+/// An allocator's settings.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Config {
+    /// The default pool's backing.
+    pub backing: Backing,
+    /// When a stream may have memory that another stream freed.
+    pub cross_stream: CrossStream,
+    /// The most memory to hold.
+    pub limit: Limit,
+    /// How far past the peak in use the allocator grows rather than move a page, as a share of
+    /// that peak. With `f64::INFINITY`, pages move only at the limit.
+    pub slack: f64,
+    /// The page size for small requests: a power of two, raised to the device's granularity.
+    pub small_page_size: u64,
+    /// The page size for large requests: a power of two, and no smaller than the small page.
+    pub large_page_size: u64,
+    /// Sizes and addresses are multiples of this: a power of two from 16 to 64 KiB.
+    pub quantum: u64,
+    /// Whether a page may move while queued work still uses its old address.
+    pub double_map: bool,
+    /// Whether each block gets its own pages and an unmapped one after them, to catch overruns.
+    pub guard: bool,
+    /// The plain segment that serves requests between 1 and 10 MiB.
+    pub large_segment_size: u64,
+    /// Plain blocks of this size or more are not split.
+    pub max_split_size: u64,
+    /// The most waste when a plain block that may not be split is reused.
+    pub max_non_split_rounding: u64,
+    /// Rounds sizes up to this many steps an octave (a power of two; 0 and 1 turn it off). Entry
+    /// `i` is for sizes from `2^i` MiB; the first also covers smaller ones, and the last larger.
+    pub roundup_divisions: [u16; 16],
+    /// Above this share of the limit, a miss first releases idle memory, oldest first.
+    pub garbage_collection_threshold: Option<f64>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            backing: Backing::Auto,
+            cross_stream: CrossStream::Finished,
+            limit: Limit::Fraction(1.0),
+            slack: 0.01,
+            small_page_size: 2 * MIB,
+            large_page_size: 16 * MIB,
+            quantum: 512,
+            double_map: true,
+            guard: false,
+            large_segment_size: 20 * MIB,
+            max_split_size: u64::MAX,
+            max_non_split_rounding: 20 * MIB,
+            roundup_divisions: [0; 16],
+            garbage_collection_threshold: None,
+        }
+    }
+}

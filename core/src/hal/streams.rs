@@ -1,0 +1,46 @@
+use super::Result;
+
+/// A queue of work. The HAL keeps the stream behind it until [`Streams::release_stream`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StreamHandle(pub u64);
+
+/// A point in a stream's work: a driver event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FenceHandle(pub u64);
+
+/// Streams, and fences that order them.
+///
+/// A HAL adopts a program's existing streams through functions of its own, which return a
+/// [`StreamHandle`]. A handle names the same stream on every thread, so a HAL refuses to adopt a
+/// per-thread default stream.
+pub trait Streams {
+    /// Creates a stream that does not synchronise with the default stream.
+    fn create_stream(&self) -> Result<StreamHandle>;
+
+    /// Gives up a handle, even if the call fails. Queued work and recorded fences live on.
+    fn release_stream(&self, stream: StreamHandle) -> Result<()>;
+
+    /// Whether the stream's work is being captured into a graph, or was until the capture broke.
+    fn is_capturing(&self, stream: StreamHandle) -> Result<bool>;
+
+    /// Marks the work queued on `stream` so far. The stream must not be capturing.
+    fn record_fence(&self, stream: StreamHandle) -> Result<FenceHandle>;
+
+    /// Whether the work before the fence has ended. Never waits.
+    fn fence_passed(&self, fence: FenceHandle) -> Result<bool>;
+
+    /// Makes later work on `stream` wait for the fence. The stream must not be capturing.
+    fn wait_on_device(&self, stream: StreamHandle, fence: FenceHandle) -> Result<()>;
+
+    /// Blocks this thread until the fence has passed. Other threads' calls go on meanwhile.
+    fn wait_on_host(&self, fence: FenceHandle) -> Result<()>;
+
+    /// Gives up a fence, passed or not. Waits already queued on it still hold.
+    fn release_fence(&self, fence: FenceHandle);
+
+    /// Blocks this thread until the stream's work has ended.
+    fn synchronize_stream(&self, stream: StreamHandle) -> Result<()>;
+
+    /// Blocks this thread until all work on the device has ended. Breaks any capture.
+    fn synchronize_device(&self) -> Result<()>;
+}

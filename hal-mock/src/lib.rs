@@ -1,0 +1,1 @@
+//! pagequilt's device traits for mock.

@@ -1,0 +1,1 @@
+//! pagequilt tests.
