@@ -1,5 +1,16 @@
 //! Settings, and the `key:value,…` text that spells them.
 
+mod error;
+mod keys;
+mod parse;
+mod size;
+#[cfg(test)]
+mod tests;
+mod validate;
+
+pub use error::{ConfigError, ConfigErrorKind};
+pub use size::ParseBytesError;
+
 use crate::{Address, MIB};
 
 /// Where a pool's memory comes from.
@@ -53,6 +64,14 @@ pub enum Limit {
 }
 
 /// An allocator's settings.
+///
+/// ```
+/// use pagequilt::config::{Config, CrossStream};
+///
+/// let config: Config = "slack:2%, cross_stream:wait".parse()?;
+/// assert_eq!((config.slack, config.cross_stream), (0.02, CrossStream::Wait));
+/// # Ok::<(), pagequilt::config::ConfigError>(())
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Config {
