@@ -1,0 +1,128 @@
+use crate::context::{Contained, RestoreContext, from_cudarc};
+use crate::driver::Cuda;
+use crate::library::{self, cu};
+use cudarc::driver::sys::{CUresult, CUstream};
+use cudarc::driver::{CudaContext, CudaStream};
+use pagequilt::hal::{self, DriverError, ErrorKind, StreamHandle};
+use pagequilt_hal_support::{Checked, OpenError, check_ordinal};
+use std::ops::Deref;
+use std::sync::Arc;
+
+/// `CU_STREAM_PER_THREAD`, which names a different stream on each thread.
+const PER_THREAD_STREAM: usize = 2;
+
+/// One NVIDIA GPU, as a [`Device`](hal::Device).
+///
+/// Calls come from any thread, and leave its current context as it was. Dropping the value frees
+/// all that it handed out. [`name`](Checked::name), [`held_bytes`](Checked::held_bytes) and
+/// [`peak_held_bytes`](Checked::peak_held_bytes) come through `Deref`.
+#[derive(Debug)]
+pub struct CudaDevice(Checked<Cuda>);
+
+impl CudaDevice {
+    /// How many devices the driver has. With a driver and no GPU, that is 0.
+    pub fn count() -> Result<usize, OpenError> {
+        library::probe()?;
+        let mut count = 0;
+        // SAFETY: the driver writes one integer.
+        match unsafe { cu!(cuInit(0)).and_then(|()| cu!(cuDeviceGetCount(&mut count))) } {
+            Err(error) if error.code() != CUresult::CUDA_ERROR_NO_DEVICE as i32 => {
+                Err(error.into())
+            }
+            _ => Ok(count.try_into().unwrap_or(0)),
+        }
+    }
+
+    /// The newest CUDA version that the driver supports, major and minor.
+    pub fn driver_version() -> Result<(u32, u32), OpenError> {
+        library::probe()?;
+        let mut version = 0;
+        // SAFETY: the driver writes one integer.
+        unsafe { cu!(cuDriverGetVersion(&mut version)) }?;
+        let version = version.unsigned_abs();
+        Ok((version / 1000, version % 1000 / 10))
+    }
+
+    /// Opens a device in its primary context, which the CUDA runtime and PyTorch use too.
+    pub fn open(ordinal: usize) -> Result<Self, OpenError> {
+        check_ordinal("CUDA", ordinal, Self::count()?)?;
+        let _restore = RestoreContext::new()?;
+        let context = CudaContext::new(ordinal).map_err(from_cudarc("cuDevicePrimaryCtxRetain"))?;
+        // cudarc waits for the device, which breaks any capture, whenever a context goes from no
+        // stream to one while it tracks events. Keeping a stream from the start avoids that.
+        // SAFETY: the context is new, so there is no slice whose events could be missed.
+        let first_stream = unsafe {
+            context.disable_event_tracking();
+            let stream = context.new_stream();
+            context.enable_event_tracking();
+            stream.map_err(from_cudarc("cuStreamCreate"))?
+        };
+        Self::new(Cuda::new(context, Some(first_stream)))
+    }
+
+    /// Works in a context that the program already has.
+    ///
+    /// Streams are created by [`CudaContext::new_stream`], which waits for the device if the
+    /// context has no other: do not create the first during a graph capture.
+    pub fn from_context(context: Arc<CudaContext>) -> Result<Self, OpenError> {
+        library::probe()?;
+        Self::new(Cuda::new(context, None))
+    }
+
+    fn new(driver: Cuda) -> Result<Self, OpenError> {
+        let count = Self::count()?;
+        let ordinal = check_ordinal("CUDA", driver.context().ordinal(), count)?;
+        let properties = driver.properties(ordinal, count)?;
+        // SAFETY: the properties were just read from this driver.
+        Ok(Self(unsafe { Checked::new(driver, properties) }))
+    }
+
+    /// The context in which the device's memory and streams live.
+    pub fn context(&self) -> &Arc<CudaContext> {
+        self.0.driver().context()
+    }
+
+    /// Gives a handle to one of the program's streams, and keeps the stream until its release.
+    ///
+    /// Refuses a stream of another context, and the per-thread default stream.
+    pub fn adopt_stream(&self, stream: Arc<CudaStream>) -> hal::Result<StreamHandle> {
+        let stream = Contained::new(stream);
+        if stream.context().cu_ctx() != self.context().cu_ctx()
+            || stream.cu_stream().addr() == PER_THREAD_STREAM
+        {
+            return Err(DriverError::new(ErrorKind::InvalidArgument, "adopt_stream", 0));
+        }
+        // SAFETY: the stream is this context's and the same on every thread, and the `Arc` keeps it.
+        Ok(unsafe { self.0.insert_stream(stream) })
+    }
+
+    /// Gives a handle to a raw stream, which may be the null or legacy default stream. Refuses the
+    /// per-thread default stream. Adopting, releasing and dropping never touch the stream.
+    ///
+    /// # Safety
+    ///
+    /// The stream belongs to [`context`](Self::context), and is alive whenever the handle, or a
+    /// [`cudarc_stream`](Self::cudarc_stream) made from it, is used for anything but its release.
+    pub unsafe fn adopt_raw_stream(&self, stream: CUstream) -> hal::Result<StreamHandle> {
+        // SAFETY: the caller vouches for the stream, and a borrowed one is never destroyed.
+        self.adopt_stream(unsafe { self.context().wrap_borrowed_stream(stream) })
+    }
+
+    /// The stream behind a handle, for launches and copies through cudarc.
+    pub fn cudarc_stream(&self, stream: StreamHandle) -> hal::Result<Arc<CudaStream>> {
+        self.0.with_stream(stream, |stream| Arc::clone(stream))
+    }
+
+    /// The raw stream behind a handle, valid until the handle is released.
+    pub fn raw_stream(&self, stream: StreamHandle) -> hal::Result<CUstream> {
+        self.0.with_stream(stream, |stream| stream.cu_stream())
+    }
+}
+
+impl Deref for CudaDevice {
+    type Target = Checked<Cuda>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}

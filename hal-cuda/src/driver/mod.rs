@@ -1,0 +1,90 @@
+//! The CUDA driver's calls, and what they need to be told of a device.
+
+mod calls;
+
+use crate::context::{Contained, from_cudarc};
+use crate::library::cu;
+use cudarc::driver::sys::{
+    CUdevice_attribute as Attribute, CUmemAllocationGranularity_flags as Granularity,
+    CUmemAllocationHandleType as HandleType, CUmemAllocationProp, CUmemAllocationType,
+    CUmemLocation, CUmemLocationType,
+};
+use cudarc::driver::{CudaContext, CudaStream};
+use pagequilt::hal::{PageFlags, Quirks, Result};
+use pagequilt_hal_support::{CallMode, Driver, Properties};
+use std::mem::{transmute, zeroed};
+use std::sync::Arc;
+
+/// One context's driver calls.
+#[derive(Debug)]
+pub struct Cuda {
+    _first_stream: Option<Contained<Arc<CudaStream>>>,
+    context: Contained<Arc<CudaContext>>,
+}
+
+impl Cuda {
+    pub(crate) fn new(context: Arc<CudaContext>, first_stream: Option<Arc<CudaStream>>) -> Self {
+        Self { _first_stream: first_stream.map(Contained::new), context: Contained::new(context) }
+    }
+
+    pub(crate) fn context(&self) -> &Arc<CudaContext> {
+        &self.context
+    }
+
+    pub(crate) fn properties(&self, ordinal: u8, device_count: usize) -> Result<Properties> {
+        let context = self.context();
+        let attribute = |it| context.attribute(it).map_err(from_cudarc("cuDeviceGetAttribute"));
+        let paged = attribute(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)?;
+        let descriptors =
+            attribute(Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)?;
+        let granularity = if paged > 0 { self.granularity()? } else { None };
+        Ok(Properties {
+            name: context.name().map_err(from_cudarc("cuDeviceGetName"))?,
+            ordinal,
+            device_count,
+            total_bytes: context.total_mem().map_err(from_cudarc("cuDeviceTotalMem"))? as u64,
+            quirks: Quirks::empty(),
+            granularity,
+            sharing: granularity.is_some() && descriptors > 0,
+            ordered_memory: context.has_async_alloc(),
+            // System-wide atomics came with compute capability 6.0.
+            kernels: attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? >= 6,
+            fills_span_mappings: true,
+        })
+    }
+
+    fn granularity(&self) -> Result<Option<u64>> {
+        let (page, mut bytes) = (self.page_properties(PageFlags::empty()), 0);
+        let minimum = Granularity::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+        // SAFETY: the driver reads the properties and writes one integer.
+        self.enter(CallMode::Direct, || unsafe {
+            cu!(cuMemGetAllocationGranularity(&mut bytes, &page, minimum))
+        })?;
+        Ok(Some(bytes as u64).filter(|bytes| bytes.is_power_of_two()))
+    }
+
+    fn location(&self) -> CUmemLocation {
+        location(self.context.ordinal() as u32)
+    }
+
+    fn page_properties(&self, flags: PageFlags) -> CUmemAllocationProp {
+        let exportable = flags.contains(PageFlags::EXPORTABLE);
+        CUmemAllocationProp {
+            type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+            requestedHandleTypes: if exportable { DESCRIPTOR } else { NO_HANDLE },
+            location: self.location(),
+            // SAFETY: zero is valid, and the default, for every field.
+            ..unsafe { zeroed() }
+        }
+    }
+}
+
+const DESCRIPTOR: HandleType = HandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+const NO_HANDLE: HandleType = HandleType::CU_MEM_HANDLE_TYPE_NONE;
+
+/// The second field is `id` before CUDA 13.2 and a union around it after, so it cannot be named.
+fn location(ordinal: u32) -> CUmemLocation {
+    let fields = [CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as u32, ordinal];
+    // SAFETY: in every version the struct is that enum and a 32-bit id; the size is checked here.
+    unsafe { transmute::<[u32; 2], CUmemLocation>(fields) }
+}

@@ -1,0 +1,104 @@
+//! Finds the driver before cudarc does, since cudarc panics on a missing library or symbol.
+
+use libloading::Library;
+use pagequilt_hal_support::OpenError;
+use std::error::Error;
+use std::sync::OnceLock;
+
+/// In the order in which cudarc tries them.
+const NAMES: &[&str] =
+    if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so", "libcuda.so.1"] };
+
+/// Every function that this crate calls, itself or through cudarc's contexts and streams.
+const SYMBOLS: &str = "cuInit cuDriverGetVersion cuGetErrorName cuGetErrorString \
+    cuDeviceGet cuDeviceGetCount cuDeviceGetName cuDeviceGetAttribute cuDeviceTotalMem_v2 \
+    cuDeviceCanAccessPeer cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 \
+    cuCtxGetCurrent cuCtxSetCurrent cuCtxSynchronize cuThreadExchangeStreamCaptureMode \
+    cuMemGetInfo_v2 cuMemGetAllocationGranularity cuMemAddressReserve cuMemAddressFree \
+    cuMemCreate cuMemRelease cuMemMap cuMemSetAccess cuMemUnmap \
+    cuMemExportToShareableHandle cuMemImportFromShareableHandle \
+    cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost \
+    cuMemPoolCreate cuMemPoolDestroy cuMemPoolSetAttribute cuMemPoolGetAttribute cuMemPoolTrimTo \
+    cuMemAllocFromPoolAsync cuMemFreeAsync \
+    cuStreamCreate cuStreamDestroy_v2 cuStreamIsCapturing cuStreamSynchronize cuStreamWaitEvent \
+    cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery cuEventSynchronize \
+    cuMemsetD8Async cuMemsetD32Async \
+    cuMemcpyDtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyHtoDAsync_v2 \
+    cuStreamBeginCapture_v2 cuStreamEndCapture cuGraphInstantiateWithFlags cuGraphLaunch \
+    cuGraphDestroy cuGraphExecDestroy \
+    cuModuleLoadData cuModuleGetFunction cuModuleUnload cuLaunchKernel ";
+
+/// Calls a driver function and classifies its result. One that is not probed does not compile.
+macro_rules! cu {
+    ($function:ident($($argument:expr),* $(,)?)) => {{
+        const { assert!($crate::library::is_probed(stringify!($function))) };
+        let code = cudarc::driver::sys::$function($($argument),*) as i32;
+        pagequilt_hal_support::status(stringify!($function), code)
+    }};
+}
+pub(crate) use cu;
+
+pub(crate) const fn is_probed(name: &str) -> bool {
+    let (name, list) = (name.as_bytes(), SYMBOLS.as_bytes());
+    let (mut at, mut matched) = (0, 0);
+    while at < list.len() {
+        if matched == name.len() && list[at] == b' ' {
+            return true;
+        }
+        matched = if matched < name.len() && list[at] == name[matched] { matched + 1 } else { 0 };
+        at += 1;
+    }
+    false
+}
+
+/// Succeeds if no call that this crate makes can panic in cudarc's loader.
+pub(crate) fn probe() -> Result<(), OpenError> {
+    static DRIVER: OnceLock<Result<Library, OpenError>> = OnceLock::new();
+    DRIVER.get_or_init(|| load(NAMES)).as_ref().map(drop).map_err(Clone::clone)
+}
+
+fn load(names: &[&str]) -> Result<Library, OpenError> {
+    let mut cause = String::new();
+    for &name in names {
+        // SAFETY: this is the library that cudarc loads; its initialisers have no preconditions.
+        match unsafe { Library::new(name) } {
+            Ok(library) => return check_symbols(library, name),
+            Err(error) => cause = error.source().unwrap_or(&error).to_string(),
+        }
+    }
+    Err(OpenError::NoLibrary { library: names.join(" or "), cause })
+}
+
+fn check_symbols(library: Library, name: &str) -> Result<Library, OpenError> {
+    // SAFETY: the symbol is only looked up, never used.
+    let missing = |symbol: &&str| unsafe { library.get::<*const ()>(*symbol) }.is_err();
+    match SYMBOLS.split_whitespace().find(missing) {
+        Some(symbol) => Err(OpenError::MissingSymbol { library: name.to_owned(), symbol }),
+        None => Ok(library),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_library_is_named() {
+        let error = load(&["libpagequilt-absent.so"]).unwrap_err();
+        assert!(matches!(error, OpenError::NoLibrary { .. }));
+        assert!(error.to_string().starts_with("cannot load libpagequilt-absent.so: "), "{error}");
+    }
+
+    #[test]
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    fn a_missing_symbol_is_named() {
+        let expected = OpenError::MissingSymbol { library: "libc.so.6".into(), symbol: "cuInit" };
+        assert_eq!(load(&["libc.so.6"]).unwrap_err(), expected);
+    }
+
+    #[test]
+    fn only_whole_names_count_as_probed() {
+        assert!(SYMBOLS.split_whitespace().all(is_probed));
+        assert!(!is_probed("cuMemAlloc") && !is_probed("cuMemAllocManaged"));
+    }
+}

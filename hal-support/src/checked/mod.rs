@@ -1,0 +1,166 @@
+//! The device traits over a [`Driver`].
+
+mod books;
+mod graphs;
+mod kernels;
+mod memory;
+mod streams;
+mod teardown;
+mod transfer;
+mod virtual_memory;
+
+use crate::ledger::Ledger;
+use crate::table::Table;
+use crate::{CallMode, Driver, Properties, Raw};
+use pagequilt::hal::{
+    Device, DriverError, ErrorKind, Graphs, HostMemory, OrderedMemory, PlainMemory, Probe, Quirks,
+    Result, Sharing, Signals, Streams, Transfer, VirtualMemory,
+};
+use std::fmt;
+use std::sync::{Arc, Mutex, OnceLock};
+
+/// A device that checks every range and handle before its driver sees it.
+///
+/// A range is checked when work on it is queued or captured. Keeping it mapped until that work has
+/// ended is the caller's job, as the traits say. No lock is held across a driver call.
+pub struct Checked<D: Driver> {
+    properties: Properties,
+    ledger: Mutex<Ledger>,
+    books: books::Books,
+    streams: Table<streams::Stream<D>>,
+    fences: Table<Raw>,
+    /// Events of released fences. One that a waiter still shares is not recorded again yet.
+    spare_events: Mutex<Vec<Arc<Raw>>>,
+    graphs: Table<Raw>,
+    host_buffers: Table<transfer::HostBuffer>,
+    pool: OnceLock<Raw>,
+    kernels: OnceLock<kernels::Kernels>,
+    flags: Mutex<kernels::Flags>,
+    /// Last, so that it outlives the streams.
+    driver: D,
+}
+
+impl<D: Driver> Checked<D> {
+    /// Wraps a driver.
+    ///
+    /// # Safety
+    ///
+    /// `properties` are true of the driver's device.
+    pub unsafe fn new(driver: D, properties: Properties) -> Self {
+        Self {
+            properties,
+            ledger: Mutex::default(),
+            books: books::Books::default(),
+            streams: Table::default(),
+            fences: Table::default(),
+            spare_events: Mutex::default(),
+            graphs: Table::default(),
+            host_buffers: Table::default(),
+            pool: OnceLock::new(),
+            kernels: OnceLock::new(),
+            flags: Mutex::default(),
+            driver,
+        }
+    }
+
+    /// The driver inside.
+    pub fn driver(&self) -> &D {
+        &self.driver
+    }
+
+    /// The product's name.
+    pub fn name(&self) -> &str {
+        &self.properties.name
+    }
+
+    fn direct<T>(&self, calls: impl FnOnce(&D) -> Result<T>) -> Result<T> {
+        self.driver.enter(CallMode::Direct, || calls(&self.driver))
+    }
+
+    fn relaxed<T>(&self, calls: impl FnOnce(&D) -> Result<T>) -> Result<T> {
+        self.driver.enter(CallMode::Relaxed, || calls(&self.driver))
+    }
+
+    /// Keeps sizes that no device could serve away from a driver's own arithmetic.
+    fn check_size(&self, bytes: u64, call: &'static str) -> Result<()> {
+        match bytes {
+            0 => Err(crate::error::refused(call)),
+            _ if bytes > self.properties.total_bytes => {
+                Err(DriverError::new(ErrorKind::OutOfMemory, call, 0))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Fails unless the device has the capability that `call` belongs to.
+fn require(present: bool, call: &'static str) -> Result<()> {
+    if present { Ok(()) } else { Err(DriverError::new(ErrorKind::Unsupported, call, 0)) }
+}
+
+/// Fills `cell` on first use, with no lock held. A thread that loses the race discards its value.
+fn get_or_create<T>(
+    cell: &OnceLock<T>,
+    create: impl FnOnce() -> Result<T>,
+    discard: impl FnOnce(T),
+) -> Result<&T> {
+    if let Some(value) = cell.get() {
+        return Ok(value);
+    }
+    if let Err(spare) = cell.set(create()?) {
+        discard(spare);
+    }
+    Ok(cell.wait())
+}
+
+impl<D: Driver> fmt::Debug for Checked<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.properties.fmt(f)
+    }
+}
+
+impl<D: Driver> Device for Checked<D> {
+    fn ordinal(&self) -> u8 {
+        self.properties.ordinal
+    }
+    fn total_bytes(&self) -> u64 {
+        self.properties.total_bytes
+    }
+    fn free_bytes(&self) -> Result<u64> {
+        // SAFETY: the call takes no handle.
+        self.relaxed(|driver| unsafe { driver.free_bytes() })
+    }
+    fn quirks(&self) -> Quirks {
+        self.properties.quirks
+    }
+    fn streams(&self) -> &dyn Streams {
+        self
+    }
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        self.properties.granularity.is_some().then_some(self)
+    }
+    fn plain_memory(&self) -> Option<&dyn PlainMemory> {
+        Some(self)
+    }
+    fn ordered_memory(&self) -> Option<&dyn OrderedMemory> {
+        self.properties.ordered_memory.then_some(self)
+    }
+    fn transfer(&self) -> Option<&dyn Transfer> {
+        Some(self)
+    }
+    fn host_memory(&self) -> Option<&dyn HostMemory> {
+        Some(self)
+    }
+    fn probe(&self) -> Option<&dyn Probe> {
+        self.properties.kernels.then_some(self)
+    }
+    fn graphs(&self) -> Option<&dyn Graphs> {
+        Some(self)
+    }
+    fn sharing(&self) -> Option<&dyn Sharing> {
+        self.properties.sharing.then_some(self)
+    }
+    fn signals(&self) -> Option<&dyn Signals> {
+        self.properties.kernels.then_some(self)
+    }
+}

@@ -1,0 +1,146 @@
+use super::Checked;
+use super::kernels::Flag;
+use crate::{CallMode, Driver, Raw, lock};
+use pagequilt::hal::{DriverError, ErrorKind, FenceHandle, Result, StreamHandle, Streams};
+use std::sync::{Arc, OnceLock};
+
+pub(super) struct Stream<D: Driver> {
+    pub(super) inner: D::Stream,
+    /// Where this stream's signals report that they gave up.
+    pub(super) timed_out: OnceLock<Flag>,
+}
+
+impl<D: Driver> Checked<D> {
+    /// Gives a handle to one of the driver's streams, with no driver call.
+    ///
+    /// # Safety
+    ///
+    /// The stream is this device's, is the same on every thread, and lives while it is used.
+    pub unsafe fn insert_stream(&self, stream: D::Stream) -> StreamHandle {
+        StreamHandle(self.streams.insert(Stream { inner: stream, timed_out: OnceLock::new() }))
+    }
+
+    /// Looks at the driver's stream behind a handle.
+    pub fn with_stream<T>(
+        &self,
+        stream: StreamHandle,
+        look: impl FnOnce(&D::Stream) -> T,
+    ) -> Result<T> {
+        Ok(look(&self.streams.get(stream.0, "stream lookup")?.inner))
+    }
+
+    /// Makes calls on a stream, which stays alive meanwhile, in the thread's own capture mode.
+    pub(super) fn on_stream<T>(
+        &self,
+        stream: StreamHandle,
+        call: &'static str,
+        calls: impl FnOnce(&D, &D::Stream) -> Result<T>,
+    ) -> Result<T> {
+        let stream = self.streams.get(stream.0, call)?;
+        self.direct(|driver| calls(driver, &stream.inner))
+    }
+
+    /// Makes calls that would break a capture: refused on a capturing stream, else in relaxed mode.
+    pub(super) fn outside_capture<T>(
+        &self,
+        stream: StreamHandle,
+        call: &'static str,
+        calls: impl FnOnce(&D, &D::Stream) -> Result<T>,
+    ) -> Result<T> {
+        self.unless_capturing(CallMode::Relaxed, stream, call, calls)
+    }
+
+    fn unless_capturing<T>(
+        &self,
+        mode: CallMode,
+        stream: StreamHandle,
+        call: &'static str,
+        calls: impl FnOnce(&D, &D::Stream) -> Result<T>,
+    ) -> Result<T> {
+        let stream = self.streams.get(stream.0, call)?;
+        self.driver.enter(mode, || {
+            // SAFETY: the clone keeps the stream alive.
+            if unsafe { self.driver.is_capturing(&stream.inner) }? {
+                return Err(DriverError::new(ErrorKind::Capture, call, 0));
+            }
+            calls(&self.driver, &stream.inner)
+        })
+    }
+
+    fn take_event(&self) -> Result<Arc<Raw>> {
+        let mut spare = lock(&self.spare_events);
+        if let Some(index) = spare.iter().rposition(|event| Arc::strong_count(event) == 1) {
+            return Ok(spare.swap_remove(index));
+        }
+        drop(spare);
+        // SAFETY: the call takes no handle.
+        self.relaxed(|driver| unsafe { driver.create_event() }).map(Arc::new)
+    }
+}
+
+impl<D: Driver> Streams for Checked<D> {
+    fn create_stream(&self) -> Result<StreamHandle> {
+        // SAFETY: the new stream is this device's, and its value keeps it alive.
+        self.relaxed(|driver| unsafe { Ok(self.insert_stream(driver.create_stream()?)) })
+    }
+
+    fn release_stream(&self, stream: StreamHandle) -> Result<()> {
+        self.streams.remove(stream.0, "release_stream").map(drop)
+    }
+
+    fn is_capturing(&self, stream: StreamHandle) -> Result<bool> {
+        // SAFETY: `on_stream` keeps the stream alive.
+        self.on_stream(stream, "is_capturing", |driver, it| unsafe { driver.is_capturing(it) })
+    }
+
+    fn record_fence(&self, stream: StreamHandle) -> Result<FenceHandle> {
+        let event = self.take_event()?;
+        // SAFETY: events live as long as `self`, and no fence has this one.
+        let record = |driver: &D, it: &_| unsafe { driver.record_event(*event, it) };
+        match self.unless_capturing(CallMode::Direct, stream, "record_fence", record) {
+            Ok(()) => Ok(FenceHandle(self.fences.insert(event))),
+            Err(error) => {
+                lock(&self.spare_events).push(event);
+                Err(error)
+            }
+        }
+    }
+
+    fn fence_passed(&self, fence: FenceHandle) -> Result<bool> {
+        let event = self.fences.get(fence.0, "fence_passed")?;
+        // SAFETY: events live as long as `self`.
+        self.relaxed(|driver| unsafe { driver.event_passed(*event) })
+    }
+
+    fn wait_on_device(&self, stream: StreamHandle, fence: FenceHandle) -> Result<()> {
+        let event = self.fences.get(fence.0, "wait_on_device")?;
+        // SAFETY: events live as long as `self`.
+        self.unless_capturing(CallMode::Direct, stream, "wait_on_device", |driver, it| unsafe {
+            driver.wait_on_device(it, *event)
+        })
+    }
+
+    fn wait_on_host(&self, fence: FenceHandle) -> Result<()> {
+        let event = self.fences.get(fence.0, "wait_on_host")?;
+        // SAFETY: events live as long as `self`.
+        self.relaxed(|driver| unsafe { driver.wait_on_host(*event) })
+    }
+
+    fn release_fence(&self, fence: FenceHandle) {
+        if let Ok(event) = self.fences.remove(fence.0, "release_fence") {
+            lock(&self.spare_events).push(event);
+        }
+    }
+
+    fn synchronize_stream(&self, stream: StreamHandle) -> Result<()> {
+        // SAFETY: `outside_capture` keeps the stream alive.
+        self.outside_capture(stream, "synchronize_stream", |driver, stream| unsafe {
+            driver.synchronize_stream(stream)
+        })
+    }
+
+    fn synchronize_device(&self) -> Result<()> {
+        // SAFETY: the call takes no handle.
+        self.direct(|driver| unsafe { driver.synchronize_device() })
+    }
+}

@@ -1,0 +1,69 @@
+use super::Checked;
+use crate::ledger::{AreaKind, Ledger};
+use crate::{Driver, lock};
+use pagequilt::hal::{ErrorKind, Quirks};
+use std::mem::take;
+
+/// Frees all that is left. It waits for the device only if queued work could use some of that.
+impl<D: Driver> Drop for Checked<D> {
+    fn drop(&mut self) {
+        let ledger = take(&mut *lock(&self.ledger));
+        let mut host = take(&mut lock(&self.flags).chunks);
+        host.extend(self.host_buffers.drain().iter().map(|buffer| buffer.base));
+        let mut events = self.fences.drain();
+        events.append(&mut lock(&self.spare_events));
+        let maybe_in_use = !ledger.areas.is_empty() || !host.is_empty();
+
+        // A failure has nobody to go to, and must not keep the rest from being freed.
+        // SAFETY: every handle is ours and is freed once; `&mut self` rules out other calls.
+        _ = self.relaxed(|driver| unsafe {
+            for event in events {
+                _ = driver.destroy_event(*event);
+            }
+            for graph in self.graphs.drain() {
+                _ = driver.destroy_graph(*graph);
+            }
+            if maybe_in_use
+                && let Err(error) = driver.synchronize_device()
+                && error.kind() != ErrorKind::DeviceLost
+            {
+                // Work may still be running, and a leak is better than a fault.
+                return Ok(());
+            }
+            free_memory(driver, ledger, self.properties.quirks);
+            if let Some(&pool) = self.pool.get() {
+                _ = driver.destroy_pool(pool);
+            }
+            if let Some(kernels) = self.kernels.get() {
+                _ = driver.unload_kernels(kernels.module);
+            }
+            for buffer in host {
+                _ = driver.free_host(buffer);
+            }
+            Ok(())
+        });
+    }
+}
+
+/// # Safety
+///
+/// The driver is entered, the ledger is its own, and no work is queued.
+unsafe fn free_memory(driver: &impl Driver, ledger: Ledger, quirks: Quirks) {
+    // SAFETY: the ledger lists each live mapping, page and area once.
+    unsafe {
+        for (at, mapping) in ledger.mappings {
+            if mapping.proven || !quirks.contains(Quirks::UNRELIABLE_MAP) {
+                _ = driver.unmap(at, mapping.bytes);
+            }
+        }
+        for page in ledger.pages.into_values() {
+            _ = driver.release_page(page.raw);
+        }
+        for (at, area) in ledger.areas {
+            _ = match area.kind {
+                AreaKind::Reservation { base, bytes } => driver.unreserve(base, bytes),
+                AreaKind::Plain | AreaKind::Ordered => driver.free(at),
+            };
+        }
+    }
+}

@@ -1,0 +1,195 @@
+use super::Checked;
+use crate::error::refused;
+use crate::ledger::Ledger;
+use crate::{Direction, Driver, Raw, lock};
+use pagequilt::Address;
+use pagequilt::hal::{
+    DeviceSet, DriverError, ErrorKind, HostHandle, HostMemory, Result, StreamHandle, Transfer,
+};
+use std::sync::{Arc, Mutex};
+
+pub(super) struct HostBuffer {
+    pub(super) base: Raw,
+    bytes: u64,
+}
+
+/// A checked range, whose addresses stay ours while this lives.
+pub(super) struct Pinned<'a> {
+    ledger: &'a Mutex<Ledger>,
+    area: u64,
+}
+
+impl Drop for Pinned<'_> {
+    fn drop(&mut self) {
+        lock(self.ledger).unpin_area(self.area);
+    }
+}
+
+impl<D: Driver> Checked<D> {
+    /// Checks that the device may use a range. An empty one touches nothing, and gives `None`.
+    pub(super) fn pin(
+        &self,
+        at: Address,
+        bytes: u64,
+        call: &'static str,
+    ) -> Result<Option<Pinned<'_>>> {
+        if bytes == 0 {
+            return Ok(None);
+        }
+        let device = DeviceSet::only(self.properties.ordinal);
+        let area = lock(&self.ledger).pin_range(at.0, bytes, device).ok_or(refused(call))?;
+        Ok(Some(Pinned { ledger: &self.ledger, area }))
+    }
+
+    /// Where a fill that has reached `at` must next be split, at `end` or before.
+    fn fill_border(&self, at: u64, end: u64) -> u64 {
+        if self.properties.fills_span_mappings {
+            return end;
+        }
+        lock(&self.ledger).mapping_end(at).map_or(end, |border| border.min(end))
+    }
+
+    /// # Safety
+    ///
+    /// Both ranges stay valid until the copy has ended.
+    unsafe fn queue_copy(
+        &self,
+        stream: StreamHandle,
+        call: &'static str,
+        (direction, from, to, bytes): (Direction, u64, u64, u64),
+    ) -> Result<()> {
+        self.on_stream(stream, call, |driver, stream| match bytes {
+            0 => Ok(()),
+            // SAFETY: the caller vouches for the ranges.
+            _ => unsafe { driver.copy(stream, direction, from, to, bytes) },
+        })
+    }
+
+    /// # Safety
+    ///
+    /// Both ranges stay valid until this returns.
+    unsafe fn copy_and_wait(
+        &self,
+        stream: StreamHandle,
+        call: &'static str,
+        (direction, from, to, bytes): (Direction, u64, u64, u64),
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for the ranges, and the copy ends before this returns.
+        self.outside_capture(stream, call, |driver, stream| unsafe {
+            // A copy of pageable memory would wait inside the driver, and hold up other threads.
+            driver.synchronize_stream(stream)?;
+            if bytes > 0 {
+                driver.copy(stream, direction, from, to, bytes)?;
+            }
+            driver.synchronize_stream(stream)
+        })
+    }
+
+    /// The address of a range in a host buffer, and a clone that keeps the buffer.
+    fn host_range(
+        &self,
+        buffer: HostHandle,
+        offset: u64,
+        bytes: u64,
+        call: &'static str,
+    ) -> Result<(u64, Arc<HostBuffer>)> {
+        let buffer = self.host_buffers.get(buffer.0, call)?;
+        offset.checked_add(bytes).filter(|&end| end <= buffer.bytes).ok_or(refused(call))?;
+        Ok((buffer.base.0 + offset, buffer))
+    }
+}
+
+impl<D: Driver> Transfer for Checked<D> {
+    fn fill(&self, stream: StreamHandle, at: Address, bytes: u64, word: u32) -> Result<()> {
+        let _pinned = self.pin(at, bytes, "fill")?;
+        let (mut at, end) = (at.0, at.0 + bytes);
+        self.on_stream(stream, "fill", |driver, stream| {
+            while at < end {
+                let words = (self.fill_border(at, end) - at) / 4;
+                if at.is_multiple_of(4) && words > 0 {
+                    // SAFETY: these words are inside the pinned range.
+                    unsafe { driver.fill_words(stream, at, words, word) }?;
+                    at += 4 * words;
+                } else {
+                    let byte = word.to_le_bytes()[(at % 4) as usize];
+                    // SAFETY: this byte is inside the pinned range.
+                    unsafe { driver.fill_bytes(stream, at, 1, byte) }?;
+                    at += 1;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn copy(&self, stream: StreamHandle, from: Address, to: Address, bytes: u64) -> Result<()> {
+        let _pinned = (self.pin(from, bytes, "copy")?, self.pin(to, bytes, "copy")?);
+        if from.0.abs_diff(to.0) < bytes {
+            return Err(refused("copy"));
+        }
+        // SAFETY: both ranges are pinned device memory of ours.
+        unsafe { self.queue_copy(stream, "copy", (Direction::OnDevice, from.0, to.0, bytes)) }
+    }
+
+    fn read(&self, stream: StreamHandle, from: Address, to: &mut [u8]) -> Result<()> {
+        let (host, bytes) = (Raw::from_ptr(to.as_mut_ptr()).0, to.len() as u64);
+        let _pinned = self.pin(from, bytes, "read")?;
+        // SAFETY: one range is pinned, and the other is borrowed for the call.
+        unsafe { self.copy_and_wait(stream, "read", (Direction::ToHost, from.0, host, bytes)) }
+    }
+
+    fn write(&self, stream: StreamHandle, from: &[u8], to: Address) -> Result<()> {
+        let (host, bytes) = (Raw::from_ptr(from.as_ptr().cast_mut()).0, from.len() as u64);
+        let _pinned = self.pin(to, bytes, "write")?;
+        // SAFETY: one range is pinned, and the other is borrowed for the call and only read.
+        unsafe { self.copy_and_wait(stream, "write", (Direction::ToDevice, host, to.0, bytes)) }
+    }
+}
+
+impl<D: Driver> HostMemory for Checked<D> {
+    fn allocate_host(&self, bytes: u64) -> Result<HostHandle> {
+        if bytes == 0 {
+            return Err(refused("allocate_host"));
+        }
+        if isize::try_from(bytes).is_err() {
+            return Err(DriverError::new(ErrorKind::OutOfMemory, "allocate_host", 0));
+        }
+        // SAFETY: the call takes no handle.
+        let base = self.relaxed(|driver| unsafe { driver.allocate_host(bytes) })?;
+        Ok(HostHandle(self.host_buffers.insert(HostBuffer { base, bytes })))
+    }
+
+    fn free_host(&self, buffer: HostHandle) -> Result<()> {
+        self.host_buffers.destroy(buffer.0, "free_host", |buffer| {
+            // SAFETY: no other call has the buffer, and the driver waits for queued copies.
+            self.relaxed(|driver| unsafe { driver.free_host(buffer.base) })
+        })
+    }
+
+    fn save(
+        &self,
+        stream: StreamHandle,
+        from: Address,
+        to: HostHandle,
+        offset: u64,
+        bytes: u64,
+    ) -> Result<()> {
+        let (host, _buffer) = self.host_range(to, offset, bytes, "save")?;
+        let _pinned = self.pin(from, bytes, "save")?;
+        // SAFETY: both ranges are checked, and freeing the buffer waits for the copy.
+        unsafe { self.queue_copy(stream, "save", (Direction::ToHost, from.0, host, bytes)) }
+    }
+
+    fn restore(
+        &self,
+        stream: StreamHandle,
+        from: HostHandle,
+        offset: u64,
+        to: Address,
+        bytes: u64,
+    ) -> Result<()> {
+        let (host, _buffer) = self.host_range(from, offset, bytes, "restore")?;
+        let _pinned = self.pin(to, bytes, "restore")?;
+        // SAFETY: both ranges are checked, and freeing the buffer waits for the copy.
+        unsafe { self.queue_copy(stream, "restore", (Direction::ToDevice, host, to.0, bytes)) }
+    }
+}
