@@ -1,0 +1,9 @@
+//! The device traits, a file a capability.
+
+mod graphs;
+mod memory;
+mod sharing;
+mod streams;
+mod submit;
+mod transfer;
+mod virtual_memory;

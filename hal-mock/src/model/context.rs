@@ -1,0 +1,99 @@
+//! What belongs to one device of one process.
+
+use super::{MemoryId, Point, Slot, Uses, Work};
+use crate::descriptor::Token;
+use crate::fault::Faults;
+use crate::{Books, Call, Violation, ViolationKind};
+use pagequilt::Address;
+use pagequilt::hal::{OrderedUsage, OsHandle};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+/// Which GPU a context drives, and from which process.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Seat {
+    pub(crate) ordinal: u8,
+    pub(crate) gpu: usize,
+    pub(crate) process: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Context {
+    pub(crate) seat: Seat,
+    pub(crate) books: Books,
+    /// Indexed by [`Call`].
+    pub(crate) calls: Vec<u64>,
+    pub(crate) faults: Faults,
+    pub(crate) lost: bool,
+    pub(crate) violations: Vec<Violation>,
+    pub(crate) mismatches: u64,
+    pub(crate) blocked_threads: usize,
+    pub(crate) times_mapped_at: BTreeMap<u64, u64>,
+
+    pub(crate) arena: Option<Address>,
+    pub(crate) default_stream: Option<Slot>,
+    pub(crate) pool: Pool,
+    pub(crate) reservations: BTreeMap<u64, Reservation>,
+
+    // By handle.
+    pub(crate) streams: BTreeMap<u64, Slot>,
+    pub(crate) fences: BTreeMap<u64, Arc<Point>>,
+    pub(crate) pages: BTreeMap<u64, Page>,
+    pub(crate) host_buffers: BTreeMap<u64, HostBuffer>,
+    pub(crate) graphs: BTreeMap<u64, Arc<[Work]>>,
+}
+
+impl Context {
+    pub(crate) fn new(seat: Seat) -> Self {
+        Self { seat, calls: vec![0; Call::ALL.len()], ..Self::default() }
+    }
+
+    pub(crate) fn record(&mut self, kind: ViolationKind, refused: bool, detail: String) {
+        self.violations.push(Violation { kind, refused, detail });
+    }
+}
+
+/// A handle to a page's memory.
+#[derive(Default)]
+pub(crate) struct Page {
+    pub(crate) memory: MemoryId,
+    pub(crate) bytes: u64,
+    pub(crate) exportable: bool,
+    pub(crate) imported: bool,
+    /// The descriptor that must stay open until access is first granted.
+    pub(crate) needs_open: Option<(OsHandle, Token)>,
+    pub(crate) mappings: u64,
+    pub(crate) times_mapped: u64,
+    /// Work that was unfinished when its mapping was removed.
+    pub(crate) stray_uses: Uses,
+}
+
+#[derive(Default)]
+pub(crate) struct Reservation {
+    pub(crate) bytes: u64,
+    pub(crate) mappings: u64,
+    /// The size of its mappings, while it has any.
+    pub(crate) page_bytes: u64,
+    /// Where a `map` failed silently.
+    pub(crate) phantoms: BTreeSet<u64>,
+    /// Where an `unmap` failed silently: ends by start.
+    pub(crate) stuck: BTreeMap<u64, u64>,
+    /// Memory that cannot return before this reservation does.
+    pub(crate) pinned: BTreeSet<MemoryId>,
+}
+
+pub(crate) struct HostBuffer {
+    pub(crate) memory: MemoryId,
+    pub(crate) bytes: u64,
+    pub(crate) uses: Uses,
+}
+
+/// The stream-ordered pool, as byte counts: it never fragments.
+#[derive(Default)]
+pub(crate) struct Pool {
+    pub(crate) usage: OrderedUsage,
+    /// What any stream may take.
+    pub(crate) idle_bytes: u64,
+    /// Bytes of queued frees, by stream and ticket, which only that stream may take.
+    pub(crate) freeing: BTreeMap<(Slot, u64), u64>,
+}
