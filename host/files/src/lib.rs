@@ -1,1 +1,25 @@
-//! pagequilt files.
+//! Reads and writes allocation traces and PyTorch memory snapshots.
+//!
+//! Files are taken as untrusted: nothing in one is executed, and time and memory grow linearly
+//! with its size, up to the [`limits`].
+//!
+//! ```
+//! use pagequilt_files::{Input, read};
+//!
+//! let text = "op,id,bytes,stream\nalloc,7,4096,0\nfree,7,,\n";
+//! let Input::Trace(trace) = read(text.as_bytes())? else { unreachable!() };
+//! assert_eq!(trace.peak_bytes(), 4096);
+//! # Ok::<(), pagequilt_files::Error>(())
+//! ```
+#![forbid(unsafe_code)]
+
+mod error;
+mod input;
+pub mod limits;
+pub mod snapshot;
+pub mod trace;
+
+pub use error::Error;
+pub use input::{Input, open, read, save};
+pub use snapshot::Snapshot;
+pub use trace::Trace;

@@ -1,0 +1,72 @@
+use crate::{limits, snapshot::PickleProblem, trace::RowProblem};
+use std::io;
+
+/// Why a file could not be read.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Reading or decompressing failed.
+    #[error(transparent)]
+    Io(io::Error),
+    /// The file is larger than [`limits::FILE_BYTES`].
+    #[error("the file holds {} GiB or more, which is past the limit", (limits::FILE_BYTES + 1) >> 30)]
+    TooLarge,
+    /// The file has no content.
+    #[error("the file is empty")]
+    Empty,
+    /// The file is neither a trace nor a snapshot.
+    #[error(
+        "line 1: this is neither a trace, which starts with the header `op,id,bytes,stream`, nor \
+         a PyTorch memory snapshot, which is a pickle of protocol 2 to 5; either may be gzipped"
+    )]
+    Unrecognised,
+    /// A row of a trace is wrong or ambiguous.
+    #[error("line {line}: {problem}")]
+    Row {
+        /// Counted from 1.
+        line: u32,
+        /// What is wrong there.
+        problem: RowProblem,
+    },
+    /// A pickle is damaged, past a limit, or holds more than plain data.
+    #[error("byte {offset}: {problem}")]
+    Pickle {
+        /// Where the faulty instruction starts, after decompression.
+        offset: u64,
+        /// What is wrong there.
+        problem: PickleProblem,
+    },
+    /// A pickle does not have the shape of a memory snapshot.
+    #[error("not a PyTorch memory snapshot: {place} should be {expected}")]
+    Shape {
+        /// The path to the value, such as `segments[3].address`.
+        place: String,
+        /// What a snapshot has there.
+        expected: &'static str,
+    },
+    /// Shared references would make a snapshot far larger than its file.
+    #[error("the pickle repeats the same containers too often to be a memory snapshot")]
+    Repetitive,
+    /// A snapshot's history cannot be a trace.
+    #[error("the history of device {device}: {problem}")]
+    History {
+        /// The device's number in the snapshot.
+        device: usize,
+        /// What is wrong with it.
+        problem: RowProblem,
+    },
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        if error.kind() == io::ErrorKind::FileTooLarge { Self::TooLarge } else { Self::Io(error) }
+    }
+}
+
+/// The start of a file's text, safe to print on a terminal.
+pub(crate) fn excerpt(bytes: &[u8]) -> String {
+    let text = String::from_utf8_lossy(bytes);
+    let mut characters = text.chars();
+    let start: String = characters.by_ref().take(40).flat_map(char::escape_debug).collect();
+    if characters.next().is_some() { start + "…" } else { start }
+}
