@@ -1,8 +1,7 @@
 //! Finds the driver before cudarc does, since cudarc panics on a missing library or symbol.
 
 use libloading::Library;
-use pagequilt_hal_support::OpenError;
-use std::error::Error;
+use pagequilt_hal_support::{OpenError, loader_message};
 use std::sync::OnceLock;
 
 /// In the order in which cudarc tries them.
@@ -63,7 +62,7 @@ fn load(names: &[&str]) -> Result<Library, OpenError> {
         // SAFETY: this is the library that cudarc loads; its initialisers have no preconditions.
         match unsafe { Library::new(name) } {
             Ok(library) => return check_symbols(library, name),
-            Err(error) => cause = error.source().unwrap_or(&error).to_string(),
+            Err(error) => cause = loader_message(&error),
         }
     }
     Err(OpenError::NoLibrary { library: names.join(" or "), cause })

@@ -45,6 +45,11 @@ pub enum OpenError {
     Driver(#[from] DriverError),
 }
 
+/// What the system's loader said, which libloading keeps as its error's source.
+pub fn loader_message(error: &dyn std::error::Error) -> String {
+    error.source().unwrap_or(error).to_string()
+}
+
 /// `ordinal` as the device traits spell it, if it is one of the `count` devices and below 64.
 pub fn check_ordinal(
     vendor: &'static str,
