@@ -1,1 +1,3 @@
-//! pagequilt tests.
+//! Tests that any device can be put through. HAL authors start at [`conformance`].
+
+pub mod conformance;
