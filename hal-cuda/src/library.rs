@@ -12,7 +12,8 @@ const NAMES: &[&str] =
 const SYMBOLS: &str = "cuInit cuDriverGetVersion cuGetErrorName cuGetErrorString \
     cuDeviceGet cuDeviceGetCount cuDeviceGetName cuDeviceGetAttribute cuDeviceTotalMem_v2 \
     cuDeviceCanAccessPeer cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 \
-    cuCtxGetCurrent cuCtxSetCurrent cuCtxSynchronize cuThreadExchangeStreamCaptureMode \
+    cuCtxGetCurrent cuCtxSetCurrent cuCtxSynchronize cuCtxDestroy_v2 \
+    cuThreadExchangeStreamCaptureMode \
     cuMemGetInfo_v2 cuMemGetAllocationGranularity cuMemAddressReserve cuMemAddressFree \
     cuMemCreate cuMemRelease cuMemMap cuMemSetAccess cuMemUnmap \
     cuMemExportToShareableHandle cuMemImportFromShareableHandle \

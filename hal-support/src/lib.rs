@@ -21,3 +21,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+/// Runs the guide's example as a test.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/writing-a-hal.md")]
+struct WritingAHal;

@@ -1,0 +1,115 @@
+//! The CUDA functions that HIP has no twin for. A device's primary context is its number plus one.
+
+use crate::device::{hipDeviceCanAccessPeer, hipDeviceGetName, hipDeviceTotalMem};
+use crate::memory::hipMemcpyAsync;
+use crate::state::*;
+use crate::virtual_memory::{Access, Properties, hipMemSetAccess};
+use pagequilt::hal::{Device, VirtualMemory};
+use std::cell::Cell;
+use std::ffi::c_char;
+
+thread_local! {
+    static CONTEXT: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Makes a HIP call on the device of the thread's context, which a new thread does not have.
+pub(crate) fn in_context(call: impl FnOnce() -> i32) -> Outcome {
+    require(CONTEXT.get() != 0, "a call with no current context")?;
+    DEVICE.set(CONTEXT.get() - 1);
+    outcome(call())
+}
+
+exports! {
+    fn cuInit(flags: u32) {
+        require(flags == 0, "cuInit with flags")?;
+    }
+
+    fn cuDriverGetVersion(version: &mut i32) {
+        *version = 13_000;
+    }
+
+    fn cuGetErrorName(_code: i32, name: &mut *const c_char) {
+        *name = c"CUDA_ERROR_FROM_THE_STAND_IN".as_ptr();
+    }
+
+    fn cuGetErrorString(code: i32, text: &mut *const c_char) {
+        cuGetErrorName(code, text);
+    }
+
+    fn cuDeviceGetCount(count: &mut i32) {
+        *count = driver().gpus.len() as i32;
+    }
+
+    fn cuDeviceGet(device: &mut i32, ordinal: i32) {
+        *device = gpu_at(ordinal)?.ordinal().into();
+    }
+
+    fn cuDeviceGetName(name: *mut u8, capacity: i32, device: i32) {
+        outcome(hipDeviceGetName(name, capacity, device))?;
+    }
+
+    fn cuDeviceTotalMem_v2(bytes: &mut u64, device: i32) {
+        outcome(hipDeviceTotalMem(bytes, device))?;
+    }
+
+    fn cuDeviceCanAccessPeer(can: &mut i32, device: i32, peer: i32) {
+        outcome(hipDeviceCanAccessPeer(can, device, peer))?;
+    }
+
+    fn cuDeviceGetAttribute(value: &mut i32, attribute: u32, device: i32) {
+        let gpu = gpu_at(device)?;
+        *value = match attribute {
+            // The compute capability's major number.
+            75 => 9,
+            102 => gpu.virtual_memory().is_some().into(),
+            103 => gpu.sharing().is_some().into(),
+            115 => gpu.ordered_memory().is_some().into(),
+            _ => return require(false, "an unknown attribute"),
+        };
+    }
+
+    fn cuDevicePrimaryCtxRetain(context: &mut usize, device: i32) {
+        *context = usize::from(gpu_at(device)?.ordinal()) + 1;
+    }
+
+    fn cuDevicePrimaryCtxRelease_v2(device: i32) {
+        gpu_at(device)?;
+    }
+
+    fn cuCtxDestroy_v2(_context: usize) {
+        require(false, "a primary context cannot be destroyed")?;
+    }
+
+    fn cuCtxGetCurrent(context: &mut usize) {
+        *context = CONTEXT.get();
+    }
+
+    fn cuCtxSetCurrent(context: usize) {
+        require(context <= driver().gpus.len(), "an unknown context")?;
+        CONTEXT.set(context);
+    }
+
+    fn cuMemGetAllocationGranularity(bytes: &mut u64, properties: &Properties, _option: u32) {
+        in_context(|| answer(properties.check()))?;
+        *bytes = gpu().granularity();
+    }
+
+    fn cuMemSetAccess(at: u64, bytes: u64, list: *const Access, count: usize) {
+        // SAFETY: the caller's list has `count` descriptors.
+        for access in unsafe { std::slice::from_raw_parts(list, count) } {
+            in_context(|| hipMemSetAccess(at, bytes, access, 1))?;
+        }
+    }
+
+    fn cuMemcpyHtoDAsync_v2(to: *mut u8, from: *const u8, count: usize, raw: u64) {
+        in_context(|| hipMemcpyAsync(to, from, count, 1, raw))?;
+    }
+
+    fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: *const u8, count: usize, raw: u64) {
+        in_context(|| hipMemcpyAsync(to, from, count, 2, raw))?;
+    }
+
+    fn cuMemcpyDtoDAsync_v2(to: *mut u8, from: *const u8, count: usize, raw: u64) {
+        in_context(|| hipMemcpyAsync(to, from, count, 3, raw))?;
+    }
+}

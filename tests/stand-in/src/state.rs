@@ -1,0 +1,164 @@
+//! What the driver itself would remember, for the process and for each thread.
+
+use pagequilt::hal::{DriverError, ErrorKind, FenceHandle, HostHandle, StreamHandle};
+use pagequilt_hal_mock::{Lag, MockDevice, Profile};
+use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, OnceLock};
+
+/// A `hipError_t` other than success.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Code(pub(crate) i32);
+pub(crate) type Outcome<T = ()> = Result<T, Code>;
+
+pub(crate) const INVALID_VALUE: Code = Code(1);
+pub(crate) const OUT_OF_MEMORY: Code = Code(2);
+pub(crate) const INVALID_DEVICE: Code = Code(101);
+pub(crate) const NOT_READY: Code = Code(600);
+pub(crate) const NOT_SUPPORTED: Code = Code(801);
+const BREAKS_CAPTURE: Code = Code(900);
+const RELAXED: u32 = 2;
+
+impl From<DriverError> for Code {
+    fn from(error: DriverError) -> Self {
+        match error.kind() {
+            ErrorKind::InvalidArgument => INVALID_VALUE,
+            ErrorKind::OutOfMemory => OUT_OF_MEMORY,
+            ErrorKind::Unsupported => NOT_SUPPORTED,
+            ErrorKind::Capture => BREAKS_CAPTURE,
+            ErrorKind::DeviceLost => Code(700),
+            _ => Code(999),
+        }
+    }
+}
+
+thread_local! {
+    pub(crate) static DEVICE: Cell<usize> = const { Cell::new(0) };
+    pub(crate) static CAPTURE_MODE: Cell<u32> = const { Cell::new(0) };
+    pub(crate) static LAST_ERROR: Cell<i32> = const { Cell::new(0) };
+}
+
+pub(crate) struct Driver {
+    pub(crate) version: i32,
+    pub(crate) gpus: Vec<MockDevice>,
+    tables: Mutex<Tables>,
+}
+
+/// What HIP's calls leave out and the mock's need, such as the size of what is freed.
+#[derive(Default)]
+pub(crate) struct Tables {
+    /// The GPU of each stream.
+    pub(crate) streams: BTreeMap<u64, usize>,
+    pub(crate) null_streams: BTreeMap<usize, StreamHandle>,
+    pub(crate) capturing: BTreeSet<u64>,
+    /// Each event's latest record.
+    pub(crate) events: BTreeMap<u64, Option<FenceHandle>>,
+    pub(crate) page_bytes: BTreeMap<u64, u64>,
+    /// The size of the page behind each exported file.
+    pub(crate) exports: BTreeMap<PathBuf, u64>,
+    pub(crate) plain: BTreeMap<u64, u64>,
+    pub(crate) ordered: BTreeMap<u64, u64>,
+    pub(crate) host: BTreeMap<u64, (HostHandle, u64)>,
+    /// Each pool's GPU and release threshold.
+    pub(crate) pools: BTreeMap<u64, (usize, u64)>,
+    pub(crate) modules: BTreeSet<u64>,
+    /// The GPU of each flag that a check was given.
+    pub(crate) check_flags: BTreeMap<u64, usize>,
+    pub(crate) mismatches_seen: BTreeMap<usize, u64>,
+    /// The flag that each stream's signals were given.
+    pub(crate) signal_flags: BTreeMap<u64, u64>,
+    /// Breaches of the driver's own rules.
+    pub(crate) misuses: Vec<String>,
+    last_id: u64,
+}
+
+impl Tables {
+    pub(crate) fn new_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+}
+
+pub(crate) static DRIVER: OnceLock<Driver> = OnceLock::new();
+
+impl Driver {
+    pub(crate) fn new(release: &str) -> Self {
+        let (version, profile) = match release {
+            "5.7" => (50_731_921, Profile::Hip61),
+            "6.0" => (60_032_831, Profile::Hip61),
+            "6.1" => (60_140_091, Profile::Hip61),
+            "6.2" => (60_241_133, Profile::Hip62),
+            "6.4.0" => (60_443_482, Profile::Hip640),
+            "6.4.1" => (60_443_483, Profile::Hip62),
+            "7.0" => (70_051_831, Profile::Hip70),
+            "7.1" => (70_125_424, Profile::Hip70),
+            "7.2" => (70_226_015, Profile::Hip72),
+            "cuda" => (70_125_424, Profile::Cuda),
+            "consumer" => (70_226_015, Profile::NoVirtualMemory),
+            _ => panic!("PAGEQUILT_STAND_IN names no release that the stand-in knows: {release:?}"),
+        };
+        // Work runs only when it is waited for, so a missing wait shows.
+        let gpus = MockDevice::builder(profile).lag(Lag::Manual).build_peers(2);
+        Self { version, gpus, tables: Mutex::default() }
+    }
+}
+
+pub(crate) fn driver() -> &'static Driver {
+    DRIVER.get_or_init(crate::control::start_from_environment)
+}
+
+/// Never held across a call to the mock that may wait.
+pub(crate) fn tables() -> MutexGuard<'static, Tables> {
+    driver().tables.lock().unwrap()
+}
+
+/// The thread's current GPU. It refuses another GPU's handles, which is stricter than HIP.
+pub(crate) fn gpu() -> &'static MockDevice {
+    &driver().gpus[DEVICE.get()]
+}
+
+pub(crate) fn gpu_at(ordinal: i32) -> Outcome<&'static MockDevice> {
+    usize::try_from(ordinal).ok().and_then(|index| driver().gpus.get(index)).ok_or(INVALID_DEVICE)
+}
+
+pub(crate) fn stream(raw: u64) -> StreamHandle {
+    if raw != 0 {
+        return StreamHandle(raw);
+    }
+    *tables().null_streams.entry(DEVICE.get()).or_insert_with(|| gpu().default_stream())
+}
+
+pub(crate) fn answer(outcome: Outcome) -> i32 {
+    let Err(code) = outcome else { return 0 };
+    if code != NOT_READY || driver().version < 70_000_000 {
+        LAST_ERROR.set(code.0);
+    }
+    code.0
+}
+
+/// What an exported function's code says.
+pub(crate) fn outcome(code: i32) -> Outcome {
+    if code == 0 { Ok(()) } else { Err(Code(code)) }
+}
+
+/// Records and refuses a breach of the driver's rules, unless `kept`.
+pub(crate) fn require(kept: bool, rule: &str) -> Outcome {
+    if !kept {
+        tables().misuses.push(rule.to_owned());
+    }
+    kept.then_some(()).ok_or(INVALID_VALUE)
+}
+
+/// For a call that breaks every global-mode capture, unless the thread is in relaxed mode.
+pub(crate) fn guard_captures(call: &str) -> Outcome {
+    let mut tables = tables();
+    if CAPTURE_MODE.get() == RELAXED || tables.capturing.is_empty() {
+        return Ok(());
+    }
+    for raw in &tables.capturing {
+        driver().gpus[tables.streams[raw]].break_capture(StreamHandle(*raw));
+    }
+    tables.misuses.push(format!("{call} broke a capture"));
+    Err(BREAKS_CAPTURE)
+}

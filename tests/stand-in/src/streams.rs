@@ -1,0 +1,108 @@
+//! Streams, events and graphs.
+
+use crate::kernels;
+use crate::state::*;
+use pagequilt::hal::{FenceHandle, GraphHandle, Graphs, StreamHandle, Streams};
+
+/// An event's latest record.
+fn fence(event: u64) -> Outcome<FenceHandle> {
+    let fence = tables().events.get(&event).copied().flatten();
+    require(fence.is_some(), "an event that is unknown or was never recorded")?;
+    fence.ok_or(INVALID_VALUE)
+}
+
+/// Gives up the record that was taken out of a live event.
+fn forget(old: Option<Option<FenceHandle>>) -> Outcome {
+    old.flatten().inspect(|&fence| gpu().release_fence(fence));
+    require(old.is_some(), "an unknown event")
+}
+
+exports! {
+    fn hipStreamCreateWithFlags as cuStreamCreate(raw: &mut u64, flags: u32) {
+        require(flags == 1, "a stream that synchronises with the null stream")?;
+        // Numbers 1 and 2 mean default streams.
+        *raw = gpu().create_stream()?.0;
+        while *raw <= 2 {
+            gpu().release_stream(StreamHandle(*raw))?;
+            *raw = gpu().create_stream()?.0;
+        }
+        tables().streams.insert(*raw, DEVICE.get());
+    }
+
+    fn hipStreamDestroy as cuStreamDestroy_v2(raw: u64) {
+        let owner = {
+            let mut tables = tables();
+            tables.capturing.remove(&raw);
+            tables.streams.remove(&raw)
+        };
+        driver().gpus[owner.unwrap_or(0)].release_stream(StreamHandle(raw))?;
+    }
+
+    fn hipStreamIsCapturing as cuStreamIsCapturing(raw: u64, status: &mut u32) {
+        *status = gpu().is_capturing(stream(raw))?.into();
+    }
+
+    fn hipStreamSynchronize as cuStreamSynchronize(raw: u64) {
+        guard_captures("hipStreamSynchronize")?;
+        kernels::finish(raw)?;
+    }
+
+    fn hipStreamWaitEvent as cuStreamWaitEvent(raw: u64, event: u64, flags: u32) {
+        require(flags == 0, "hipStreamWaitEvent with flags")?;
+        gpu().wait_on_device(stream(raw), fence(event)?)?;
+    }
+
+    fn hipEventCreateWithFlags as cuEventCreate(event: &mut u64, flags: u32) {
+        require(flags == 2, "an event with timing on")?;
+        let mut tables = tables();
+        *event = tables.new_id();
+        tables.events.insert(*event, None);
+    }
+
+    fn hipEventDestroy as cuEventDestroy_v2(event: u64) {
+        let old = tables().events.remove(&event);
+        forget(old)?;
+    }
+
+    fn hipEventRecord as cuEventRecord(event: u64, raw: u64) {
+        let fence = gpu().record_fence(stream(raw))?;
+        let old = tables().events.insert(event, Some(fence));
+        forget(old)?;
+    }
+
+    fn hipEventQuery as cuEventQuery(event: u64) {
+        guard_captures("hipEventQuery")?;
+        gpu().fence_passed(fence(event)?)?.then_some(()).ok_or(NOT_READY)?;
+    }
+
+    fn hipEventSynchronize as cuEventSynchronize(event: u64) {
+        guard_captures("hipEventSynchronize")?;
+        gpu().wait_on_host(fence(event)?)?;
+    }
+
+    fn hipStreamBeginCapture as cuStreamBeginCapture_v2(raw: u64, mode: u32) {
+        require(mode == 0 && raw != 0, "a capture of the null stream, or not in global mode")?;
+        gpu().begin_capture(stream(raw))?;
+        tables().capturing.insert(raw);
+    }
+
+    // The mock's one graph stands for the template and for its instance.
+    fn hipStreamEndCapture as cuStreamEndCapture(raw: u64, template: &mut u64) {
+        tables().capturing.remove(&raw);
+        *template = gpu().end_capture(stream(raw))?.0;
+    }
+
+    fn hipGraphInstantiateWithFlags as cuGraphInstantiateWithFlags(graph: &mut u64, template: u64, _flags: u64) {
+        *graph = template;
+    }
+
+    fn hipGraphDestroy as cuGraphDestroy(_template: u64) {}
+
+    fn hipGraphLaunch as cuGraphLaunch(graph: u64, raw: u64) {
+        gpu().launch(GraphHandle(graph), stream(raw))?;
+    }
+
+    fn hipGraphExecDestroy as cuGraphExecDestroy(graph: u64) {
+        gpu().release_graph(GraphHandle(graph))?;
+    }
+}

@@ -1,0 +1,40 @@
+use crate::rocm::Rocm;
+use pagequilt_tests::conformance::{Outcome, Suite};
+use std::sync::Arc;
+
+/// Runs the suite on the device that is not the threads' current one, and gives the cases skipped.
+fn skipped_on(release: &str) -> Vec<&'static str> {
+    let rocm = Rocm::new(release);
+    let mut skipped = Vec::new();
+    for (case, outcome) in Suite::new(Arc::new(rocm.open(1))).run_all() {
+        match outcome {
+            Outcome::Passed => {}
+            Outcome::Skipped(_) => skipped.push(case.name()),
+            Outcome::Failed(why) => panic!("{} on {release}: {why}", case.name()),
+        }
+    }
+    assert_eq!(rocm.faults(), 0, "{release}");
+    skipped
+}
+
+#[test]
+fn rocm_6_2_passes_every_case() {
+    assert_eq!(skipped_on("6.2"), [""; 0]);
+}
+
+#[test]
+fn rocm_7_0_passes_every_case() {
+    assert_eq!(skipped_on("7.0"), [""; 0]);
+}
+
+#[test]
+fn rocm_7_2_passes_every_case() {
+    assert_eq!(skipped_on("7.2"), [""; 0]);
+}
+
+#[test]
+fn lesser_releases_and_cards_pass_what_they_can_run() {
+    for release in ["6.0", "6.1", "6.4.0", "consumer"] {
+        assert!(!skipped_on(release).is_empty(), "{release} claims what it lacks");
+    }
+}
