@@ -3,7 +3,7 @@
 use pagequilt::hal::{Device, DeviceSet, PageFlags, Result};
 use pagequilt::{Address, GIB, MIB};
 use pagequilt_hal_cuda::CudaDevice;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 const PAGE: u64 = 16 * MIB;
 const BYTES: u64 = 4 * GIB;
@@ -36,8 +36,9 @@ fn measure(device: &CudaDevice) -> Option<Result<()>> {
 
         let record = |_| streams.record_fence(stream).map(|fence| streams.release_fence(fence));
         report("record and release a fence", 100_000, record)?;
+        probe.delay(stream, Duration::from_secs(1))?;
         let fence = streams.record_fence(stream)?;
-        report("query a fence", 100_000, |_| streams.fence_passed(fence).map(drop))?;
+        report("query a pending fence", 100_000, |_| streams.fence_passed(fence).map(drop))?;
 
         let fill = || transfer.fill(stream, base, BYTES, 7);
         let check = || probe.check(stream, base, BYTES, 7);

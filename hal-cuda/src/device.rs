@@ -82,7 +82,8 @@ impl CudaDevice {
         self.0.driver().context()
     }
 
-    /// Gives a handle to one of the program's streams, and keeps the stream until its release.
+    /// Gives a handle to one of the program's streams, and keeps the stream until the handle and
+    /// its fences are released.
     ///
     /// Refuses a stream of another context, and the per-thread default stream.
     pub fn adopt_stream(&self, stream: Arc<CudaStream>) -> hal::Result<StreamHandle> {

@@ -1,11 +1,13 @@
 //! Finds and loads the HIP runtime.
 
 use crate::api::Api;
-use crate::api::types::{hipError_t, hipErrorNoDevice, hipErrorNotReady};
+use crate::api::types::{
+    hipError_t, hipErrorContextIsDestroyed, hipErrorNoDevice, hipErrorNotReady,
+};
 use crate::compiler::Compiler;
 use crate::version::Version;
 use libloading::Library;
-use pagequilt::hal;
+use pagequilt::hal::{self, DriverError, ErrorKind};
 use pagequilt_hal_support::{OpenError, loader_message, status};
 use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
@@ -148,6 +150,10 @@ impl Runtime {
         if code != 0 && (code != hipErrorNotReady || self.version.remembers_not_ready()) {
             // SAFETY: the call takes no argument.
             unsafe { (self.api.hipGetLastError)() };
+        }
+        // ROCm's answer to a stream that is gone; in CUDA this code is sticky.
+        if code == hipErrorContextIsDestroyed {
+            return Err(DriverError::new(ErrorKind::InvalidArgument, call, code.cast_signed()));
         }
         status(call, code.cast_signed())
     }

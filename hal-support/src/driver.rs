@@ -40,6 +40,9 @@ pub struct Properties {
     pub kernels: bool,
     /// Whether one fill may cover several mappings.
     pub fills_span_mappings: bool,
+    /// Whether a query of an event, or a host wait for it, looks at the stream that recorded it,
+    /// and breaks a capture that has begun there since.
+    pub events_follow_streams: bool,
 }
 
 /// How a call stands towards graph captures on other streams.

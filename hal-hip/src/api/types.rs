@@ -31,7 +31,7 @@ macro_rules! enums {
 }
 
 enums! {
-    hipError_t { hipErrorNoDevice = 100, hipErrorNotReady = 600 }
+    hipError_t { hipErrorNoDevice = 100, hipErrorNotReady = 600, hipErrorContextIsDestroyed = 709 }
     hipDeviceAttribute_t {
         hipDeviceAttributeMemoryPoolsSupported = 88,
         hipDeviceAttributeVirtualMemoryManagementSupported = 89,

@@ -53,6 +53,7 @@ impl Hip {
                 kernels: runtime.compiler.is_some(),
                 // Only copies are known to be allowed across mappings in every release.
                 fills_span_mappings: false,
+                events_follow_streams: true,
             })
         })
     }

@@ -28,7 +28,7 @@ pub struct Checked<D: Driver> {
     ledger: Mutex<Ledger>,
     books: books::Books,
     streams: Table<streams::Stream<D>>,
-    fences: Table<Raw>,
+    fences: Table<streams::Fence<D>>,
     /// Events of released fences. One that a waiter still shares is not recorded again yet.
     spare_events: Mutex<Vec<Arc<Raw>>>,
     graphs: Table<Raw>,

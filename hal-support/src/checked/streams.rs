@@ -2,6 +2,7 @@ use super::Checked;
 use super::kernels::Flag;
 use crate::{CallMode, Driver, Raw, lock};
 use pagequilt::hal::{DriverError, ErrorKind, FenceHandle, Result, StreamHandle, Streams};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 pub(super) struct Stream<D: Driver> {
@@ -10,12 +11,21 @@ pub(super) struct Stream<D: Driver> {
     pub(super) timed_out: OnceLock<Flag>,
 }
 
+pub(super) struct Fence<D: Driver> {
+    pub(super) event: Arc<Raw>,
+    /// Kept for drivers whose events point at their stream.
+    stream: Arc<Stream<D>>,
+    passed: AtomicBool,
+}
+
 impl<D: Driver> Checked<D> {
     /// Gives a handle to one of the driver's streams, with no driver call.
     ///
     /// # Safety
     ///
     /// The stream is this device's, is the same on every thread, and lives while it is used.
+    /// Under [`events_follow_streams`](crate::Properties::events_follow_streams), using one of its
+    /// fences is a use of the stream.
     pub unsafe fn insert_stream(&self, stream: D::Stream) -> StreamHandle {
         StreamHandle(self.streams.insert(Stream { inner: stream, timed_out: OnceLock::new() }))
     }
@@ -47,24 +57,38 @@ impl<D: Driver> Checked<D> {
         call: &'static str,
         calls: impl FnOnce(&D, &D::Stream) -> Result<T>,
     ) -> Result<T> {
-        self.unless_capturing(CallMode::Relaxed, stream, call, calls)
+        self.unless_capturing(CallMode::Relaxed, &*self.streams.get(stream.0, call)?, call, calls)
     }
 
     fn unless_capturing<T>(
         &self,
         mode: CallMode,
-        stream: StreamHandle,
+        stream: &Stream<D>,
         call: &'static str,
         calls: impl FnOnce(&D, &D::Stream) -> Result<T>,
     ) -> Result<T> {
-        let stream = self.streams.get(stream.0, call)?;
         self.driver.enter(mode, || {
-            // SAFETY: the clone keeps the stream alive.
+            // SAFETY: the borrow keeps the stream alive.
             if unsafe { self.driver.is_capturing(&stream.inner) }? {
                 return Err(DriverError::new(ErrorKind::Capture, call, 0));
             }
             calls(&self.driver, &stream.inner)
         })
+    }
+
+    /// Whether a fence has passed, by `look` unless that is known or would break a capture.
+    fn observe(&self, fence: &Fence<D>, look: impl FnOnce(&D) -> Result<bool>) -> Result<bool> {
+        if fence.passed.load(Ordering::Acquire) {
+            return Ok(true);
+        }
+        let passed = self.relaxed(|driver| {
+            let hidden = self.properties.events_follow_streams
+                // SAFETY: on such a driver a stream outlives its fences.
+                && unsafe { driver.is_capturing(&fence.stream.inner) } == Ok(true);
+            if hidden { Ok(false) } else { look(driver) }
+        })?;
+        fence.passed.fetch_or(passed, Ordering::Release);
+        Ok(passed)
     }
 
     fn take_event(&self) -> Result<Arc<Raw>> {
@@ -94,11 +118,15 @@ impl<D: Driver> Streams for Checked<D> {
     }
 
     fn record_fence(&self, stream: StreamHandle) -> Result<FenceHandle> {
+        let stream = self.streams.get(stream.0, "record_fence")?;
         let event = self.take_event()?;
         // SAFETY: events live as long as `self`, and no fence has this one.
         let record = |driver: &D, it: &_| unsafe { driver.record_event(*event, it) };
-        match self.unless_capturing(CallMode::Direct, stream, "record_fence", record) {
-            Ok(()) => Ok(FenceHandle(self.fences.insert(event))),
+        match self.unless_capturing(CallMode::Direct, &stream, "record_fence", record) {
+            Ok(()) => {
+                let fence = Fence { event, stream, passed: AtomicBool::new(false) };
+                Ok(FenceHandle(self.fences.insert(fence)))
+            }
             Err(error) => {
                 lock(&self.spare_events).push(event);
                 Err(error)
@@ -107,28 +135,31 @@ impl<D: Driver> Streams for Checked<D> {
     }
 
     fn fence_passed(&self, fence: FenceHandle) -> Result<bool> {
-        let event = self.fences.get(fence.0, "fence_passed")?;
+        let fence = self.fences.get(fence.0, "fence_passed")?;
         // SAFETY: events live as long as `self`.
-        self.relaxed(|driver| unsafe { driver.event_passed(*event) })
+        self.observe(&fence, |driver| unsafe { driver.event_passed(*fence.event) })
     }
 
     fn wait_on_device(&self, stream: StreamHandle, fence: FenceHandle) -> Result<()> {
-        let event = self.fences.get(fence.0, "wait_on_device")?;
+        let fence = self.fences.get(fence.0, "wait_on_device")?;
+        let stream = self.streams.get(stream.0, "wait_on_device")?;
         // SAFETY: events live as long as `self`.
-        self.unless_capturing(CallMode::Direct, stream, "wait_on_device", |driver, it| unsafe {
-            driver.wait_on_device(it, *event)
+        self.unless_capturing(CallMode::Direct, &stream, "wait_on_device", |driver, it| unsafe {
+            driver.wait_on_device(it, *fence.event)
         })
     }
 
     fn wait_on_host(&self, fence: FenceHandle) -> Result<()> {
-        let event = self.fences.get(fence.0, "wait_on_host")?;
+        let fence = self.fences.get(fence.0, "wait_on_host")?;
         // SAFETY: events live as long as `self`.
-        self.relaxed(|driver| unsafe { driver.wait_on_host(*event) })
+        let wait = |driver: &D| unsafe { driver.wait_on_host(*fence.event) }.map(|()| true);
+        let passed = self.observe(&fence, wait)?;
+        passed.then_some(()).ok_or(DriverError::new(ErrorKind::Capture, "wait_on_host", 0))
     }
 
     fn release_fence(&self, fence: FenceHandle) {
-        if let Ok(event) = self.fences.remove(fence.0, "release_fence") {
-            lock(&self.spare_events).push(event);
+        if let Ok(fence) = self.fences.remove(fence.0, "release_fence") {
+            lock(&self.spare_events).push(fence.event.clone());
         }
     }
 

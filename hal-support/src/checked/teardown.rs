@@ -10,8 +10,9 @@ impl<D: Driver> Drop for Checked<D> {
         let ledger = take(&mut *lock(&self.ledger));
         let mut host = take(&mut lock(&self.flags).chunks);
         host.extend(self.host_buffers.drain().iter().map(|buffer| buffer.base));
-        let mut events = self.fences.drain();
-        events.append(&mut lock(&self.spare_events));
+        let fences = self.fences.drain();
+        let mut events = take(&mut *lock(&self.spare_events));
+        events.extend(fences.iter().map(|fence| fence.event.clone()));
         let maybe_in_use = !ledger.areas.is_empty() || !host.is_empty();
 
         // A failure has nobody to go to, and must not keep the rest from being freed.

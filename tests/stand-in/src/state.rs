@@ -52,8 +52,8 @@ pub(crate) struct Tables {
     pub(crate) streams: BTreeMap<u64, usize>,
     pub(crate) null_streams: BTreeMap<usize, StreamHandle>,
     pub(crate) capturing: BTreeSet<u64>,
-    /// Each event's latest record.
-    pub(crate) events: BTreeMap<u64, Option<FenceHandle>>,
+    /// Each event's latest record, and its stream.
+    pub(crate) events: BTreeMap<u64, Option<(FenceHandle, u64)>>,
     pub(crate) page_bytes: BTreeMap<u64, u64>,
     /// The size of the page behind each exported file.
     pub(crate) exports: BTreeMap<PathBuf, u64>,

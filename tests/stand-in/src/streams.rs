@@ -3,17 +3,34 @@
 use crate::kernels;
 use crate::state::*;
 use pagequilt::hal::{FenceHandle, GraphHandle, Graphs, StreamHandle, Streams};
+use pagequilt_hal_mock::Profile;
 
-/// An event's latest record.
-fn fence(event: u64) -> Outcome<FenceHandle> {
-    let fence = tables().events.get(&event).copied().flatten();
-    require(fence.is_some(), "an event that is unknown or was never recorded")?;
-    fence.ok_or(INVALID_VALUE)
+/// An event's latest record. ROCm follows a pointer from the event to the stream that recorded it.
+fn record(event: u64) -> Outcome<(FenceHandle, u64)> {
+    let record = tables().events.get(&event).copied().flatten();
+    require(record.is_some(), "an event that is unknown or was never recorded")?;
+    let (fence, raw) = record.ok_or(INVALID_VALUE)?;
+    let alive = raw == 0 || tables().streams.contains_key(&raw);
+    require(alive || !is_rocm(), "an event whose stream was destroyed")?;
+    Ok((fence, raw))
+}
+
+/// The same, for the host to look at, which on ROCm breaks a capture on that stream in any mode.
+fn observed(event: u64, call: &str) -> Outcome<FenceHandle> {
+    guard_captures(call)?;
+    let (fence, raw) = record(event)?;
+    let capturing = tables().capturing.contains(&raw);
+    require(!(capturing && is_rocm()), "an event whose stream is capturing")?;
+    Ok(fence)
+}
+
+fn is_rocm() -> bool {
+    gpu().profile() != Profile::Cuda
 }
 
 /// Gives up the record that was taken out of a live event.
-fn forget(old: Option<Option<FenceHandle>>) -> Outcome {
-    old.flatten().inspect(|&fence| gpu().release_fence(fence));
+fn forget(old: Option<Option<(FenceHandle, u64)>>) -> Outcome {
+    old.flatten().inspect(|&(fence, _)| gpu().release_fence(fence));
     require(old.is_some(), "an unknown event")
 }
 
@@ -49,7 +66,7 @@ exports! {
 
     fn hipStreamWaitEvent as cuStreamWaitEvent(raw: u64, event: u64, flags: u32) {
         require(flags == 0, "hipStreamWaitEvent with flags")?;
-        gpu().wait_on_device(stream(raw), fence(event)?)?;
+        gpu().wait_on_device(stream(raw), record(event)?.0)?;
     }
 
     fn hipEventCreateWithFlags as cuEventCreate(event: &mut u64, flags: u32) {
@@ -66,18 +83,16 @@ exports! {
 
     fn hipEventRecord as cuEventRecord(event: u64, raw: u64) {
         let fence = gpu().record_fence(stream(raw))?;
-        let old = tables().events.insert(event, Some(fence));
+        let old = tables().events.insert(event, Some((fence, raw)));
         forget(old)?;
     }
 
     fn hipEventQuery as cuEventQuery(event: u64) {
-        guard_captures("hipEventQuery")?;
-        gpu().fence_passed(fence(event)?)?.then_some(()).ok_or(NOT_READY)?;
+        gpu().fence_passed(observed(event, "hipEventQuery")?)?.then_some(()).ok_or(NOT_READY)?;
     }
 
     fn hipEventSynchronize as cuEventSynchronize(event: u64) {
-        guard_captures("hipEventSynchronize")?;
-        gpu().wait_on_host(fence(event)?)?;
+        gpu().wait_on_host(observed(event, "hipEventSynchronize")?)?;
     }
 
     fn hipStreamBeginCapture as cuStreamBeginCapture_v2(raw: u64, mode: u32) {

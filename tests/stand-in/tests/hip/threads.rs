@@ -60,6 +60,24 @@ fn a_capture_survives_other_streams_calls_and_refused_ones_of_its_own() {
 }
 
 #[test]
+fn a_fence_is_left_alone_while_its_stream_captures() {
+    let rocm = Rocm::new("7.0");
+    let device = rocm.open(0);
+    let (streams, graphs) = (device.streams(), device.graphs().unwrap());
+    let stream = streams.create_stream().unwrap();
+    let [seen, unseen] = [(); 2].map(|()| streams.record_fence(stream).unwrap());
+    streams.wait_on_host(seen).unwrap();
+
+    graphs.begin_capture(stream).unwrap();
+    assert_eq!([seen, unseen].map(|fence| streams.fence_passed(fence)), [Ok(true), Ok(false)]);
+    assert_eq!(streams.wait_on_host(unseen).unwrap_err().kind(), ErrorKind::Capture);
+    graphs.end_capture(stream).unwrap();
+    streams.wait_on_host(unseen).unwrap();
+    drop(device);
+    assert_eq!(rocm.faults(), 0);
+}
+
+#[test]
 fn a_waiting_thread_holds_up_nobody_and_keeps_its_fence() {
     let rocm = Rocm::new("7.0");
     let device = rocm.open(0);
