@@ -1,0 +1,138 @@
+//! Allocating and freeing.
+
+use super::Allocator;
+use crate::books::{Aftercare, Handover, StreamIx};
+use crate::platform::{Lock, Platform};
+use crate::work::Target;
+use crate::{Address, Block, Error, Request, Result, StreamId};
+
+impl<P: Platform> Allocator<P> {
+    /// Allocates `bytes` for work that is queued on `stream` from now on. O(1) when a cached block
+    /// fits. A request for 0 bytes gets an address of its own, like any other.
+    #[inline]
+    pub fn allocate(&self, bytes: u64, stream: StreamId) -> Result<Block> {
+        self.allocate_with(Request::new(bytes, stream))
+    }
+
+    /// Allocates with an alignment, a pool, a tag or a wait policy.
+    #[inline]
+    pub fn allocate_with(&self, request: Request) -> Result<Block> {
+        if request.pool.is_none()
+            && request.alignment == 1
+            && let Some(block) = self.books.with(|heap| heap.hit(&request))
+        {
+            return Ok(block);
+        }
+        self.allocate_slowly(&request)
+    }
+
+    /// [`allocate`](Self::allocate), with no lock on a hit.
+    #[inline]
+    pub fn allocate_mut(&mut self, bytes: u64, stream: StreamId) -> Result<Block> {
+        let request = Request::new(bytes, stream);
+        match self.books.with_mut(|heap| heap.hit(&request)) {
+            Some(block) => Ok(block),
+            None => self.allocate_slowly(&request),
+        }
+    }
+
+    #[inline(never)]
+    fn allocate_slowly(&self, request: &Request) -> Result<Block> {
+        match self.books.with(|heap| heap.serve_request(request))? {
+            Some(block) => Ok(block),
+            None => self.obtain(Target::Request(request), request.wait)?.ok_or(Error::WouldBlock),
+        }
+    }
+
+    /// Frees a block. Its stream may reuse it at once, and others once the work queued so far has
+    /// ended. O(1); outside guard mode it never waits, and it cannot fail for a live block.
+    #[inline]
+    pub fn free(&self, block: Block) -> Result<()> {
+        let freed = self.books.with(|heap| heap.block(&block).map(|found| heap.free(found)));
+        if freed == Some(Aftercare::None) { Ok(()) } else { self.after_free(&block, freed) }
+    }
+
+    /// [`free`](Self::free), with no lock.
+    #[inline]
+    pub fn free_mut(&mut self, block: Block) -> Result<()> {
+        let freed = self.books.with_mut(|heap| heap.block(&block).map(|found| heap.free(found)));
+        if freed == Some(Aftercare::None) { Ok(()) } else { self.after_free(&block, freed) }
+    }
+
+    #[cold]
+    fn after_free(&self, block: &Block, freed: Option<Aftercare>) -> Result<()> {
+        match freed {
+            Some(aftercare) => self.take_care(aftercare),
+            None => Err(self.books.with(|heap| heap.handle_error(block))),
+        }
+    }
+
+    /// Frees the block that starts at `address`. The first call by address builds an index, which
+    /// from then on adds a few nanoseconds to each allocation and free.
+    #[inline]
+    pub fn free_address(&self, address: Address) -> Result<()> {
+        let freed = self.books.with(|heap| heap.freeable_at(address).map(|found| heap.free(found)));
+        if freed == Some(Aftercare::None) {
+            Ok(())
+        } else {
+            self.after_free_address(address, freed)
+        }
+    }
+
+    #[cold]
+    fn after_free_address(&self, address: Address, freed: Option<Aftercare>) -> Result<()> {
+        let again = || self.books.with(|heap| heap.block_at(address).map(|found| heap.free(found)));
+        self.take_care(freed.map_or_else(again, Ok)?)
+    }
+
+    /// A handle to the live block that starts at `address`, for calls that take one. Freeing
+    /// through any handle makes the others stale.
+    pub fn block_at(&self, address: Address) -> Result<Block> {
+        self.books.with(|heap| heap.block_at(address).map(|block| heap.handle(block)))
+    }
+
+    /// Notes that work on `stream` uses the block too, so that after its free it is not reused
+    /// until that work has ended. Ordering that work after the block's own is the caller's job.
+    pub fn record_stream(&self, block: &Block, stream: StreamId) -> Result<()> {
+        self.books.with(|heap| heap.record_use(heap.block_or_error(block)?, heap.stream(stream)?))
+    }
+
+    /// Frees a block whose last use is on `stream`, and fences that stream if it is
+    /// [foreign](crate::StreamOptions::foreign). After an error the block is still live.
+    pub fn free_on(&self, block: Block, stream: StreamId) -> Result<()> {
+        let (aftercare, foreign) = self.books.with(|heap| {
+            let (found, index) = (heap.block_or_error(&block)?, heap.stream(stream)?);
+            heap.record_use(found, index)?;
+            Ok::<_, Error>((heap.free(found), heap.streams[index].foreign))
+        })?;
+        if foreign {
+            // If this is skipped or fails, a later fence or a device synchronisation stands in.
+            self.try_work(|work| {
+                let stream = work.heap(|heap| heap.stream(stream))?;
+                work.return_blocks(stream)?;
+                work.fence(stream, stream)
+            });
+        }
+        self.take_care(aftercare)
+    }
+
+    /// A driver failure here leaves the block pending, for a later poll.
+    fn take_care(&self, aftercare: Aftercare) -> Result<()> {
+        match aftercare {
+            Aftercare::None => {}
+            Aftercare::Return => drop(self.try_work(|work| work.return_blocks(StreamIx::NIL))),
+            Aftercare::Inspect => {
+                let _ = self.wait_for_streams();
+                let overrun = self.work(|work| {
+                    let _ = work
+                        .catch_up(StreamIx::NIL, Handover::Routine { requester: StreamIx::NIL });
+                    work.shop.overrun.take()
+                });
+                if let Some((block, at)) = overrun {
+                    return Err(Error::Overrun { block, at });
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,56 @@
+//! Graph capture, and checkpoints of a graph's pool.
+
+use super::Allocator;
+use crate::books::{Handover, StreamIx};
+use crate::inspect::{BlockInfo, BlockState};
+use crate::platform::{Lock, Platform};
+use crate::{CaptureId, PoolId, Result};
+
+impl<P: Platform> Allocator<P> {
+    /// Declares a capture into `pool`, before the driver's capture begins. Until it ends, no call
+    /// of any thread does anything that could break it.
+    ///
+    /// Requests still go where they are routed, so [route](Self::begin_route) the capturing streams
+    /// to the pool as well. The pool becomes a graph pool for good: its addresses keep their pages
+    /// until it is released, and its blocks never pass between streams. Graphs that share a pool
+    /// must be replayed one after another.
+    pub fn begin_capture(&self, pool: PoolId) -> Result<CaptureId> {
+        self.work(|work| {
+            work.heap(|heap| heap.usable().and(heap.private_pool(pool)))?;
+            work.catch_up(StreamIx::NIL, Handover::Routine { requester: StreamIx::NIL })?;
+            work.heap(|heap| heap.begin_capture(pool))
+        })
+    }
+
+    /// Ends a capture that made a graph. The graph has a reference to the pool:
+    /// [release](Self::release_pool) it when the graph is destroyed.
+    pub fn end_capture(&self, capture: CaptureId) -> Result<()> {
+        self.end_scope(|heap| heap.end_capture(capture).map(drop))
+    }
+
+    /// Ends a capture that failed, and leaves no reference behind.
+    pub fn abort_capture(&self, capture: CaptureId) -> Result<()> {
+        self.end_scope(|heap| heap.end_capture(capture).map(|pool| heap.drop_reference(pool)))
+    }
+
+    /// Appends a pool's live blocks, growable buffers aside, to `checkpoint`. The fast lock is held
+    /// meanwhile.
+    pub fn checkpoint(&self, pool: PoolId, checkpoint: &mut impl Extend<BlockInfo>) -> Result<()> {
+        self.books.with(|heap| {
+            heap.private_pool(pool)?;
+            let blocks = heap.all_blocks().filter(|&block| !heap.is_growable(block));
+            let infos = blocks.map(|block| heap.describe(block));
+            checkpoint
+                .extend(infos.filter(|info| info.pool == pool && info.state == BlockState::Live));
+            Ok(())
+        })
+    }
+
+    /// Makes a graph pool's live blocks exactly those of a checkpoint, at the same addresses: others
+    /// are freed, and missing ones are allocated, to be freed by address. All or nothing. The
+    /// checkpoint is sorted in place.
+    pub fn restore(&self, pool: PoolId, checkpoint: &mut [BlockInfo]) -> Result<()> {
+        checkpoint.sort_unstable_by_key(|info| info.address);
+        self.work(|work| work.heap(|heap| heap.restore(heap.private_pool(pool)?, checkpoint)))
+    }
+}

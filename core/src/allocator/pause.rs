@@ -1,0 +1,115 @@
+//! Pausing and resuming a pool.
+
+use super::Allocator;
+use crate::books::{Handover, Phase, PoolIx, Scope, StreamIx};
+use crate::hal::Device;
+use crate::platform::{Lock, Platform};
+use crate::work::is_out_of_memory;
+use crate::{Error, Feature, PoolId, Result};
+
+/// What a pause does with a pool's contents.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Contents {
+    /// They are lost.
+    Discard,
+    /// They wait in pinned host memory, and come back on resume. Pinning is slow, so that memory is
+    /// kept for the next pause until a trim.
+    Save,
+}
+
+impl<P: Platform> Allocator<P> {
+    /// Waits for the device, then gives it the pool's pages and keeps their addresses, so that
+    /// graphs still replay after [`resume`](Self::resume). Blocks stay allocated and can be freed.
+    ///
+    /// If saving fails the pool stays as it was. If only unmapping fails the pool is paused, and
+    /// pausing again retries the rest.
+    pub fn pause(&self, pool: PoolId, contents: Contents) -> Result<()> {
+        self.change(pool, |pool, was| {
+            if was == Phase::Active {
+                self.synchronize_device()?;
+                if contents == Contents::Save {
+                    self.reserve_host_buffer(pool)?;
+                    self.copy_contents(pool, true)?;
+                }
+                self.books.with(|heap| heap.pools[pool].saved = contents == Contents::Save);
+            }
+            self.work(|work| work.empty_pool(pool).and(work.release_leftovers()))
+        })
+    }
+
+    /// Puts pages behind a paused pool's addresses again, releasing other pools' idle memory if it
+    /// must. All or nothing: after a failure the pool is still paused, with its saved contents.
+    pub fn resume(&self, pool: PoolId) -> Result<()> {
+        self.change(pool, |pool, was| {
+            if was == Phase::Active {
+                return Ok(());
+            }
+            self.refill(pool)?;
+            if self.books.with(|heap| heap.pools[pool].saved) {
+                self.copy_contents(pool, false)?;
+            }
+            self.books.with(|heap| heap.pools[pool].emptied = false);
+            Ok(())
+        })
+    }
+
+    fn change(&self, pool: PoolId, change: impl FnOnce(PoolIx, Phase) -> Result<()>) -> Result<()> {
+        let (pool, was) = self.work(|work| {
+            let pool = work.heap(|heap| heap.pool(pool))?;
+            work.begin_change(pool).map(|was| (pool, was))
+        })?;
+        let outcome = change(pool, was);
+        self.work(|work| work.end_change(pool));
+        outcome
+    }
+
+    fn reserve_host_buffer(&self, pool: PoolIx) -> Result<()> {
+        let host = self.device().host_memory().ok_or(Error::Unsupported(Feature::HostMemory))?;
+        let slot = self.books.with(|heap| heap.pools[pool]);
+        if slot.host_bytes < slot.backed {
+            self.work(|work| work.free_host_buffer(pool))?;
+            let buffer = self.heed(host.allocate_host(slot.backed))?;
+            self.books.with(|heap| {
+                let pool = &mut heap.pools[pool];
+                (pool.host_buffer, pool.host_bytes) = (buffer.0, slot.backed);
+            });
+        }
+        Ok(())
+    }
+
+    fn copy_contents(&self, pool: PoolIx, save: bool) -> Result<()> {
+        let stream = self.work(|work| work.service_stream())?;
+        let queued = self.work(|work| work.queue_copies(pool, stream, save));
+        // Some copies may be queued even after a failure, and nothing may be unmapped under them.
+        let ended =
+            crate::work::twice(|| self.heed(self.device().streams().synchronize_stream(stream)));
+        if queued.is_err() && ended.is_ok() && !save {
+            let _ = self.work(|work| work.empty_pool(pool));
+        }
+        queued.and(ended)
+    }
+
+    fn refill(&self, pool: PoolIx) -> Result<()> {
+        let bytes = self.books.with(|heap| heap.pools[pool].backed);
+        let mut device_full = false;
+        for last in [false, true] {
+            let short = match self.work(|work| work.refill_pool(pool)) {
+                Ok(Ok(())) => return Ok(()),
+                Ok(Err(short)) => short,
+                Err(error) if is_out_of_memory(&error) => {
+                    device_full = true;
+                    bytes
+                }
+                Err(error) => return Err(error),
+            };
+            if !last {
+                self.wait_for_streams()?;
+                self.synchronize_if_needed()?;
+                self.work(|work| work.catch_up(StreamIx::NIL, Handover::Full))?;
+                self.release(Scope::All, short, false)?;
+            }
+        }
+        Err(self.books.with(|heap| heap.out_of_memory(bytes, StreamIx::NIL, pool, device_full)))
+    }
+}

@@ -1,0 +1,68 @@
+//! Pools and routes.
+
+use super::{Allocator, add_pool};
+use crate::books::PoolIx;
+use crate::platform::{Lock, Platform};
+use crate::{Error, PoolId, PoolOptions, Result, RouteId, StreamId};
+
+impl<P: Platform> Allocator<P> {
+    /// The pool that serves requests that are not routed elsewhere.
+    pub fn default_pool(&self) -> PoolId {
+        self.books.with(|heap| heap.pool_id(PoolIx::DEFAULT))
+    }
+
+    /// Creates a pool with one reference.
+    pub fn create_pool(&self, options: PoolOptions) -> Result<PoolId> {
+        if self.books.with(|heap| heap.draining && heap.pools.available() == 0) {
+            self.poll()?;
+        }
+        self.work(|work| {
+            work.heap(|heap| {
+                add_pool(heap, self.device(), &options, false).map(|pool| heap.pool_id(pool))
+            })
+        })
+    }
+
+    /// Adds a reference to a pool that still has one.
+    pub fn retain_pool(&self, pool: PoolId) -> Result<()> {
+        self.books.with(|heap| heap.private_pool(pool).map(|pool| heap.add_reference(pool)))
+    }
+
+    /// Drops a reference. After the last, the pool's blocks stay live, and its memory goes back as
+    /// they are freed: at a [`poll`](Self::poll), a [`trim`](Self::trim) or the limit. A graph's
+    /// pool also waits until the device has been [synchronised](Self::synchronize).
+    pub fn release_pool(&self, pool: PoolId) -> Result<()> {
+        self.end_scope(|heap| {
+            let pool = heap.private_pool(pool)?;
+            // The references of open routes, captures and pauses are not the caller's to drop.
+            if heap.pools[pool].references <= heap.scopes_on(pool) {
+                return Err(Error::UnknownPool);
+            }
+            heap.drop_reference(pool);
+            Ok(())
+        })
+    }
+
+    /// Sends requests on `stream`, or on every stream, to `pool` until the route is ended. Routes
+    /// nest: the newest that covers a stream wins. A route keeps its pool from being released.
+    pub fn begin_route(&self, pool: PoolId, stream: Option<StreamId>) -> Result<RouteId> {
+        self.books.with(|heap| heap.begin_route(pool, stream))
+    }
+
+    /// Ends a route. Routes may end in any order.
+    pub fn end_route(&self, route: RouteId) -> Result<()> {
+        self.end_scope(|heap| heap.end_route(route))
+    }
+
+    /// Runs a change that may release a pool, and gives back what that leaves idle.
+    pub(super) fn end_scope(
+        &self,
+        change: impl FnOnce(&mut crate::books::Heap<P::Storage>) -> Result<()>,
+    ) -> Result<()> {
+        if self.work(|work| work.heap(|heap| change(heap).map(|()| heap.draining)))? {
+            // The change has been made; what cannot be given back now stays for a later poll.
+            let _ = self.poll();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,44 @@
+//! Registering and retiring streams.
+
+use super::Allocator;
+use crate::books::{Handover, StreamIx};
+use crate::hal::{Device, StreamHandle};
+use crate::platform::{Lock, Platform};
+use crate::{Result, StreamId, StreamOptions};
+
+impl<P: Platform> Allocator<P> {
+    /// Creates a stream on the device, and registers it.
+    pub fn create_stream(&self) -> Result<StreamId> {
+        let streams = self.device().streams();
+        let handle = self.heed(streams.create_stream())?;
+        self.register_stream(handle, StreamOptions::default())
+            .inspect_err(|_| drop(self.heed(streams.release_stream(handle))))
+    }
+
+    /// Registers a stream that the HAL has created or adopted. If this succeeds, the allocator owns
+    /// the handle, and releases it when the stream is retired.
+    pub fn register_stream(
+        &self,
+        handle: StreamHandle,
+        options: StreamOptions,
+    ) -> Result<StreamId> {
+        self.work(|work| {
+            work.is_capturing(handle)?;
+            if work.heap(|heap| heap.streams.available() == 0) {
+                work.catch_up(StreamIx::NIL, Handover::Routine { requester: StreamIx::NIL })?;
+            }
+            work.heap(|heap| heap.add_stream(handle, options))
+        })
+    }
+
+    /// Ends a stream's id, without waiting. Its blocks stay live, but no more work may be queued on
+    /// them through it. Its slot is reused once its work has ended.
+    pub fn retire_stream(&self, stream: StreamId) -> Result<()> {
+        self.work(|work| work.retire(stream))
+    }
+
+    /// The HAL's handle for a stream, to queue work on it.
+    pub fn stream_handle(&self, stream: StreamId) -> Result<StreamHandle> {
+        self.books.with(|heap| Ok(heap.streams[heap.stream(stream)?].handle()))
+    }
+}

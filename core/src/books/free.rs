@@ -1,0 +1,129 @@
+//! The one free path. Every route ends here, and only the allocator's own record is believed.
+
+use super::{BlockIx, Heap, Kind, RegionIx, State};
+use crate::inspect::EventKind;
+use crate::platform::Storage;
+use crate::{Address, Block, Error, Result};
+
+/// What is left to do after a free, outside the fast lock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub(crate) enum Aftercare {
+    None,
+    /// Give the block to the driver's pool.
+    Return,
+    /// Wait for the block's work, check its canaries and unmap it.
+    Inspect,
+}
+
+impl<S: Storage> Heap<S> {
+    /// The live block that a handle names.
+    #[inline(always)]
+    pub(crate) fn block(&self, handle: &Block) -> Option<BlockIx> {
+        let slot = self.blocks.get(handle.slot)?;
+        let current = handle.allocator == self.stamp
+            && slot.generation == handle.generation
+            && slot.state == State::Live;
+        current.then_some(BlockIx(handle.slot))
+    }
+
+    pub(crate) fn block_or_error(&self, handle: &Block) -> Result<BlockIx> {
+        self.block(handle).ok_or_else(|| self.handle_error(handle))
+    }
+
+    #[cold]
+    pub(crate) fn handle_error(&self, handle: &Block) -> Error {
+        if handle.allocator == self.stamp {
+            Error::StaleHandle(handle.address())
+        } else {
+            Error::ForeignBlock(handle.address())
+        }
+    }
+
+    /// Frees a live block. Its record is erased before its address can be handed out again.
+    #[inline(always)]
+    pub(crate) fn free(&mut self, block: BlockIx) -> Aftercare {
+        self.erase(block);
+        let slot = &mut self.blocks[block];
+        if slot.special {
+            return self.free_special(block);
+        }
+        slot.state = State::Free;
+        slot.mark = self.streams[self.shelves[slot.shelf].owner].note_free();
+        self.merge_and_shelve(block);
+        Aftercare::None
+    }
+
+    /// Undoes [`hand_out`](Self::hand_out), but for the block's state.
+    #[inline(always)]
+    pub(crate) fn erase(&mut self, block: BlockIx) {
+        if self.history.is_on() {
+            self.log_block(EventKind::Free, block, self.shelves[self.blocks[block].shelf].owner);
+        }
+        self.unindex_block(block);
+        let slot = &mut self.blocks[block];
+        slot.generation = slot.generation.wrapping_add(1);
+        let (shelf, size, requested) = (slot.shelf, slot.size, slot.mark);
+        self.count_live(shelf, -1, size.wrapping_neg());
+        self.tally.free(size, requested);
+    }
+
+    #[inline(never)]
+    fn free_special(&mut self, block: BlockIx) -> Aftercare {
+        let slot = self.blocks[block];
+        let kind = self.kind_of(self.zone_of(block));
+        if slot.size >= self.policy.config.max_split_size && !self.is_growable(block) {
+            self.tally.oversize_allocations.remove(1);
+        }
+        if self.holds_of(block).next().is_some() {
+            self.park(block);
+        } else {
+            let epoch = self.streams[self.shelves[slot.shelf].owner].note_free();
+            if kind.returns_each_block() {
+                self.queue_return(block, epoch);
+            } else {
+                self.stock(block, slot.shelf, epoch);
+            }
+        }
+        match kind {
+            Kind::Ordered => Aftercare::Return,
+            Kind::Guarded => Aftercare::Inspect,
+            _ => Aftercare::None,
+        }
+    }
+
+    pub(crate) fn queue_return(&mut self, block: BlockIx, epoch: u64) {
+        let slot = &mut self.blocks[block];
+        (slot.state, slot.mark) = (State::Returning, epoch);
+        slot.next = core::mem::replace(&mut self.returning, block);
+        self.shelves[slot.shelf].parked += 1;
+        self.tally.start_pending(slot.size);
+    }
+
+    /// Sends back a claimed block that was never handed out.
+    pub(crate) fn return_unused(&mut self, block: BlockIx) {
+        let epoch = self.streams[self.shelves[self.blocks[block].shelf].owner].note_free();
+        self.queue_return(block, epoch);
+    }
+
+    pub(crate) fn has_returning(&self) -> bool {
+        self.returning != BlockIx::NIL
+    }
+
+    /// What the driver's stream-ordered pool handed out for a block, if it is one of those.
+    pub(crate) fn ordered_allocation(&self, block: BlockIx) -> Option<(Address, u64)> {
+        let slot = &self.blocks[block];
+        let ordered = slot.state != State::Vacant && slot.region == RegionIx::NIL;
+        ordered.then(|| (Address(slot.address - u64::from(slot.before.0)), slot.size))
+    }
+
+    /// Takes all returning blocks off their list, and returns the first. Each is then either
+    /// [put back](Self::postpone_return) or [unparked](Self::unpark).
+    pub(crate) fn take_returning(&mut self) -> BlockIx {
+        core::mem::take(&mut self.returning)
+    }
+
+    pub(crate) fn postpone_return(&mut self, block: BlockIx) {
+        self.blocks[block].next = core::mem::replace(&mut self.returning, block);
+    }
+}

@@ -1,0 +1,131 @@
+//! Bookkeeping, with no device call: all that the fast lock guards.
+//!
+//! ```text
+//! pool ─┬─ zone (one page size) ─┬─ region: [live][free][hole    ][stale][live] …
+//!       │                        ├─ shelf of holes
+//!       └─ zone …                ├─ common shelf: free blocks that any stream may take
+//!                                └─ a shelf a stream: what it freed, with the epoch
+//! ```
+
+mod blocks;
+mod check;
+mod checkpoint;
+mod claim;
+mod free;
+mod growable;
+mod handover;
+mod history;
+mod hit;
+mod holds;
+mod idle;
+mod lookup;
+mod policy;
+mod pools;
+mod regions;
+mod report;
+mod routes;
+mod shelves;
+mod streams;
+pub(crate) mod table;
+mod tally;
+mod window;
+mod zones;
+
+pub(crate) use blocks::{BlockIx, BlockSlot, State};
+pub(crate) use check::{Checked, ensure};
+pub(crate) use claim::{Claim, Terms};
+pub(crate) use free::Aftercare;
+pub(crate) use handover::Handover;
+pub(crate) use history::EventSlot;
+pub(crate) use hit::Need;
+pub(crate) use holds::HoldSlot;
+pub(crate) use idle::Scope;
+pub(crate) use policy::{CLASSES, DeviceFacts};
+pub(crate) use pools::{Kind, Phase, PoolIx, PoolSlot};
+pub(crate) use regions::{RegionIx, RegionSlot};
+pub(crate) use shelves::{MAX_BYTES, ShelfSlot, bin_of};
+pub(crate) use streams::{Fence, LAST_EPOCH, StreamIx, StreamSlot};
+pub(crate) use window::{Goal, Window};
+pub(crate) use zones::{ZoneIx, ZoneSlot};
+
+use crate::hal::Quirks;
+use crate::ids::fresh_stamp;
+use crate::platform::Storage;
+use crate::{Capacity, Config, Error, Result};
+use table::{Table, take_table};
+
+/// The allocator's books.
+pub(crate) struct Heap<S: Storage> {
+    pub(crate) blocks: Table<S, BlockSlot>,
+    /// Block slots that only trimming, and the miss under way, may take.
+    pub(crate) earmarked: u32,
+    pub(crate) shelves: Table<S, ShelfSlot>,
+    /// The first block of each bin of each shelf.
+    heads: S::Table<BlockIx>,
+    bins: u32,
+    pub(crate) streams: Table<S, StreamSlot>,
+    pub(crate) tally: tally::Tally,
+    pub(crate) policy: policy::Policy,
+    index: lookup::AddressIndex<S>,
+    pub(crate) history: history::History<S>,
+    stamp: u32,
+    pub(crate) holds: Table<S, HoldSlot>,
+    pub(crate) pools: Table<S, PoolSlot>,
+    pub(crate) zones: Table<S, ZoneSlot>,
+    pub(crate) regions: Table<S, RegionSlot>,
+    routes: routes::Routes,
+    /// Old addresses that are still to be unmapped.
+    stale: BlockIx,
+    /// Freed blocks that go back to the driver one by one.
+    returning: BlockIx,
+    /// Whether some pool is released, and still has regions.
+    pub(crate) draining: bool,
+    syncs_under_way: u32,
+    pub(crate) lost: bool,
+}
+
+impl<S: Storage> Heap<S> {
+    pub(crate) fn new(
+        config: &Config,
+        device: policy::DeviceFacts,
+        capacity: &Capacity,
+        storage: &mut S,
+    ) -> Result<Self> {
+        Ok(Self {
+            blocks: Table::new(storage, capacity.blocks)?,
+            earmarked: 0,
+            shelves: Table::new(storage, capacity.free_lists)?,
+            heads: take_table(storage, capacity.list_heads())?,
+            bins: capacity.bins() as u32,
+            streams: Table::new(storage, capacity.streams)?,
+            tally: tally::Tally::default(),
+            policy: policy::Policy::new(config, device, capacity.largest()),
+            index: lookup::AddressIndex::new(storage, capacity.blocks)?,
+            history: history::History::new(storage, capacity.history)?,
+            stamp: fresh_stamp(),
+            holds: Table::new(storage, capacity.holds)?,
+            pools: Table::new(storage, capacity.pools)?,
+            zones: Table::new(storage, capacity.zones())?,
+            regions: Table::new(storage, capacity.regions)?,
+            routes: routes::Routes::default(),
+            stale: BlockIx::NIL,
+            returning: BlockIx::NIL,
+            draining: false,
+            syncs_under_way: 0,
+            lost: false,
+        })
+    }
+
+    pub(crate) fn usable(&self) -> Result<()> {
+        if self.lost { Err(Error::DeviceLost) } else { Ok(()) }
+    }
+
+    pub(crate) fn lose_device(&mut self) {
+        self.lost = true;
+        self.forget_routes();
+    }
+
+    pub(crate) fn has_quirk(&self, quirk: Quirks) -> bool {
+        self.policy.device.quirks.intersects(quirk)
+    }
+}

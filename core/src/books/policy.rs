@@ -1,0 +1,152 @@
+//! The settings, resolved against a device, and the sizes that follow from them.
+
+use super::{Heap, Kind, PoolIx};
+use crate::config::{CrossStream, Limit};
+use crate::hal::Quirks;
+use crate::platform::Storage;
+use crate::{Config, MIB};
+
+/// Requests are kept apart by size, so that small blocks do not pin large pages.
+pub(crate) const CLASSES: usize = 2;
+
+/// The largest request of the small class.
+pub(crate) const SMALL_MAX: u64 = MIB;
+
+/// Past this multiple of the peak in use, idle pages of another size go before the total grows.
+const GROWTH_BOUND: f64 = 1.10;
+
+/// Plain segments are whole multiples of this.
+const SEGMENT_STEP: u64 = 2 * MIB;
+
+/// Requests below this share a plain segment of the configured size.
+const SHARED_SEGMENT_MAX: u64 = 10 * MIB;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct DeviceFacts {
+    pub(crate) total_bytes: u64,
+    pub(crate) quirks: Quirks,
+    /// `None` without virtual memory.
+    pub(crate) granularity: Option<u64>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Policy {
+    pub(crate) quantum: u64,
+    /// The largest block or region that the bins cover.
+    pub(crate) largest: u64,
+    pub(crate) limit: u64,
+    /// What trimming keeps.
+    pub(crate) floor: u64,
+    pub(crate) cross_stream: CrossStream,
+    pub(crate) page_sizes: [u64; CLASSES],
+    pub(crate) device: DeviceFacts,
+    pub(crate) config: Config,
+}
+
+impl Policy {
+    pub(crate) fn new(config: &Config, device: DeviceFacts, largest: u64) -> Self {
+        let smallest_page = device.granularity.unwrap_or(1).max(config.quantum);
+        let page_sizes = [config.small_page_size, config.large_page_size];
+        let mut policy = Self {
+            quantum: config.quantum,
+            largest,
+            limit: 0,
+            floor: 0,
+            cross_stream: config.cross_stream,
+            page_sizes: page_sizes.map(|size| size.max(smallest_page)),
+            device,
+            config: config.clone(),
+        };
+        policy.set_limit(config.limit);
+        policy
+    }
+
+    pub(crate) fn set_limit(&mut self, limit: Limit) {
+        self.config.limit = limit;
+        self.limit = match limit {
+            Limit::Fraction(share) => scale(self.device.total_bytes, share),
+            Limit::Bytes(bytes) => bytes,
+        };
+    }
+
+    #[inline(always)]
+    pub(crate) fn class_of(&self, size: u64) -> usize {
+        usize::from(size > SMALL_MAX)
+    }
+
+    pub(crate) fn rounds_to_octaves(&self) -> bool {
+        self.config.roundup_divisions.iter().any(|&divisions| divisions > 1)
+    }
+
+    /// The size of the block that serves `bytes`, which is at most `largest`.
+    pub(crate) fn round(&self, bytes: u64) -> u64 {
+        let bytes = bytes.max(1);
+        let octave = bytes.ilog2();
+        let divisions = self.config.roundup_divisions[octave.saturating_sub(20).min(15) as usize];
+        let step = if divisions > 1 { (1 << octave) / u64::from(divisions) } else { 0 };
+        bytes.next_multiple_of(step.max(self.quantum))
+    }
+
+    pub(crate) fn double_maps(&self) -> bool {
+        self.config.double_map && !self.device.quirks.contains(Quirks::NO_DOUBLE_MAP)
+    }
+
+    /// The plain segment to take for a block of `size`, and the smallest that would do.
+    pub(crate) fn segment_sizes(&self, size: u64) -> (u64, u64) {
+        let least = size.next_multiple_of(SEGMENT_STEP);
+        let shares = SMALL_MAX < size && size < SHARED_SEGMENT_MAX;
+        (if shares { self.config.large_segment_size.max(least) } else { least }, least)
+    }
+
+    /// Whether a free block of `available` bytes may serve `size`, and if so whether it is split.
+    pub(crate) fn fit(&self, kind: Kind, size: u64, available: u64) -> Option<bool> {
+        let waste = available - size;
+        let Config { max_split_size, max_non_split_rounding, .. } = self.config;
+        match kind {
+            Kind::Dedicated => (waste < self.page_sizes[0].max(size / 8)).then_some(false),
+            Kind::Plain | Kind::Custom if available >= max_split_size => {
+                (size >= max_split_size && waste < max_non_split_rounding).then_some(false)
+            }
+            _ => Some(true),
+        }
+    }
+
+    /// The total above which a miss first releases idle memory.
+    pub(crate) fn collection_threshold(&self) -> u64 {
+        self.config.garbage_collection_threshold.map_or(u64::MAX, |share| scale(self.limit, share))
+    }
+}
+
+fn scale(bytes: u64, factor: f64) -> u64 {
+    (bytes as f64 * factor) as u64
+}
+
+impl<S: Storage> Heap<S> {
+    /// The most that has been in use, if `size` more were allocated now.
+    fn peak_with(&self, size: u64) -> u64 {
+        self.tally.highest_use().max(self.tally.in_use() + size)
+    }
+
+    /// The total up to which pages are created even though idle ones could move. This lets a
+    /// repeating job settle at no driver calls.
+    pub(crate) fn slack_ceiling(&self, size: u64) -> u64 {
+        scale(self.peak_with(size), 1.0 + self.policy.config.slack)
+    }
+
+    pub(crate) fn growth_bound(&self, size: u64) -> u64 {
+        scale(self.peak_with(size), GROWTH_BOUND).max(self.slack_ceiling(size))
+    }
+
+    /// Addresses are cheap, and those in use can reach six times the peak. An importer mirrors a
+    /// shareable region whole, so those are kept small.
+    pub(crate) fn region_size(&self, pool: PoolIx, page_size: u64, least: u64) -> u64 {
+        let pool = &self.pools[pool];
+        let limit = self.policy.limit.min(self.policy.device.total_bytes).min(pool.limit);
+        let wanted = match (pool.shareable, pool.pinned) {
+            (true, _) => 32 * page_size,
+            (_, true) => limit,
+            _ => limit.saturating_mul(8),
+        };
+        (wanted.min(self.policy.largest) / page_size * page_size).max(least)
+    }
+}

@@ -1,0 +1,74 @@
+//! What the allocator needs from its surroundings: a device, two locks and room for its tables.
+
+mod lock;
+mod storage;
+
+pub use lock::{Lock, Relax, Spin, SpinLock};
+pub(crate) use storage::TABLE_ALIGNMENT;
+pub use storage::{Borrowed, Slot, Storage};
+
+use crate::hal::{self, Device, DriverError, ErrorKind, StreamHandle};
+use crate::{Address, Allocator};
+use core::cell::RefCell;
+use core::marker::PhantomData;
+
+/// Everything that an [`Allocator`] is generic over. No hook runs under a lock.
+pub trait Platform: Sized {
+    /// The accelerator.
+    type Device: Device;
+    /// Where the tables live.
+    type Storage: Storage;
+    /// Guards the books. Every hit takes it, and no driver call is made under it.
+    type FastLock<T>: Lock<T>;
+    /// Lets one miss at a time call the driver. Taken before the fast lock.
+    type SlowLock<T>: Lock<T>;
+
+    /// The accelerator.
+    fn device(&self) -> &Self::Device;
+
+    /// The reclaim hook: the last resort before a request for `bytes` fails. It may free blocks,
+    /// and returns whether it did, in which case the request tries again.
+    fn reclaim(&self, allocator: &Allocator<Self>, bytes: u64) -> bool {
+        let _ = (allocator, bytes);
+        false
+    }
+
+    /// Takes a segment for a pool whose backing is [`Custom(key)`](crate::config::Backing::Custom).
+    /// `stream` is the requester's, or `None` when memory is taken ahead of need.
+    fn allocate_custom(
+        &self,
+        key: u64,
+        bytes: u64,
+        stream: Option<StreamHandle>,
+    ) -> hal::Result<Address> {
+        let _ = (key, bytes, stream);
+        Err(DriverError::new(ErrorKind::Unsupported, "allocate_custom", 0))
+    }
+
+    /// Gives back a segment that no queued work uses: once, with the size it was taken with.
+    fn free_custom(&self, key: u64, at: Address, bytes: u64) {
+        let _ = (key, at, bytes);
+    }
+}
+
+/// The platform of an allocator that one thread uses, with tables in borrowed memory.
+#[derive(Debug)]
+pub struct Local<'a, D>(D, PhantomData<Borrowed<'a>>);
+
+impl<D: Device> Local<'_, D> {
+    /// The platform for `device`.
+    pub const fn new(device: D) -> Self {
+        Self(device, PhantomData)
+    }
+}
+
+impl<'a, D: Device> Platform for Local<'a, D> {
+    type Device = D;
+    type Storage = Borrowed<'a>;
+    type FastLock<T> = RefCell<T>;
+    type SlowLock<T> = RefCell<T>;
+
+    fn device(&self) -> &D {
+        &self.0
+    }
+}

@@ -1,0 +1,185 @@
+//! Fences: learning how far streams have got, and making one wait for another.
+
+use super::Work;
+use crate::books::{Fence, Handover, LAST_EPOCH, Need, StreamIx};
+use crate::hal::StreamHandle;
+use crate::platform::Platform;
+use crate::{Error, Result};
+
+/// A fence that is kept from release, so that a thread can wait on it with no lock held.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub(crate) struct HostWait {
+    stream: StreamIx,
+    pub(crate) fence: Fence,
+}
+
+impl<P: Platform> Work<'_, P> {
+    pub(crate) fn is_capturing(&self, stream: StreamHandle) -> Result<bool> {
+        self.heed(self.streams().is_capturing(stream))
+    }
+
+    /// Whether any stream that can be asked is capturing, declared or not.
+    pub(crate) fn any_capture(&self) -> Result<bool> {
+        let (declared, streams) = self.heap(|heap| (heap.is_capturing(), heap.streams.indices()));
+        for stream in streams.take_while(|_| !declared) {
+            let handle = self.heap(|heap| {
+                heap.may_fence(stream, StreamIx::NIL).then(|| heap.streams[stream].handle())
+            });
+            if handle.map_or(Ok(false), |handle| self.is_capturing(handle))? {
+                return Ok(true);
+            }
+        }
+        Ok(declared)
+    }
+
+    /// Fences what the stream has freed, if it may be fenced. Returns false if it has nothing
+    /// unfinished, or if its fences must not be used now.
+    pub(crate) fn fence(&mut self, stream: StreamIx, caller: StreamIx) -> Result<bool> {
+        let (active, handle, epoch) = self.heap(|heap| {
+            let (may_query, may_fence) =
+                (heap.may_query(stream, caller), heap.may_fence(stream, caller));
+            let slot = &mut heap.streams[stream];
+            let active =
+                may_query && (slot.is_behind() || slot.is_retired() || !slot.fences().is_empty());
+            let due = may_fence && slot.needs_fence() && slot.can_add_fence();
+            (active, may_fence.then(|| slot.handle()), due.then(|| slot.close_epoch()))
+        });
+        let Some(handle) = handle.filter(|_| active) else { return Ok(active) };
+        if self.is_capturing(handle)? {
+            return Ok(false);
+        }
+        if let Some(epoch) = epoch {
+            self.record(stream, handle, epoch)?;
+        }
+        Ok(true)
+    }
+
+    fn record(&mut self, stream: StreamIx, handle: StreamHandle, epoch: u64) -> Result<()> {
+        let fence = Fence::new(self.heed(self.streams().record_fence(handle))?, epoch);
+        if let Some(displaced) = self.heap(|heap| heap.streams[stream].add_fence(fence)) {
+            self.streams().release_fence(displaced.handle());
+        }
+        Ok(())
+    }
+
+    fn query(&mut self, stream: StreamIx) -> Result<()> {
+        let slot = self.heap(|heap| heap.streams[stream]);
+        let mut finished = slot.finished;
+        for fence in slot.fences().iter().filter(|fence| fence.epoch > slot.finished) {
+            if !self.heed(self.streams().fence_passed(fence.handle()))? {
+                break;
+            }
+            finished = fence.epoch;
+        }
+        self.finish(stream, finished);
+        Ok(())
+    }
+
+    fn finish(&mut self, stream: StreamIx, epoch: u64) {
+        let passed = self.heap(|heap| {
+            heap.finish(stream, epoch);
+            let passed = heap.streams[stream].take_passed_fences();
+            heap.vacate_if_drained(stream);
+            passed
+        });
+        passed.iter().for_each(|fence| self.streams().release_fence(fence.handle()));
+    }
+
+    /// Does all the deferred work that needs no waiting.
+    pub(crate) fn catch_up(&mut self, caller: StreamIx, occasion: Handover) -> Result<()> {
+        for stream in self.heap(|heap| heap.streams.indices()) {
+            if self.fence(stream, caller)? {
+                self.query(stream)?;
+            }
+        }
+        let (returning, draining) = self.heap(|heap| {
+            heap.take_in(occasion);
+            (heap.has_returning(), heap.draining)
+        });
+        // What cannot be given back stays counted, and must not fail an unrelated request.
+        if returning {
+            let _ = self.return_blocks(caller);
+        }
+        if draining {
+            self.drain_released_pools();
+        }
+        let _ = self.sweep();
+        Ok(())
+    }
+
+    /// Makes the requester wait on the device for the next stream, from `cursor` on, that has
+    /// memory to lend. Returns false if there is none.
+    pub(crate) fn borrow_from_next(&mut self, need: &Need, cursor: &mut u32) -> Result<bool> {
+        while let Some((lender, borrower)) = self.heap(|heap| {
+            let lender = heap.next_lender(need, *cursor)?;
+            Some((lender, heap.streams[need.stream].handle()))
+        }) {
+            *cursor = lender.0 + 1;
+            if self.is_capturing(borrower)? {
+                break;
+            }
+            if !self.fence(lender, need.stream)? {
+                continue;
+            }
+            if let Some(fence) = self.heap(|heap| heap.streams[lender].newest_open_fence()) {
+                self.heed(self.streams().wait_on_device(borrower, fence.handle()))?;
+                self.heap(|heap| heap.borrow(need.home, lender, fence.epoch));
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// The next stream, from `cursor` on, that is behind and may be waited for.
+    pub(crate) fn begin_host_wait(
+        &mut self,
+        caller: StreamIx,
+        cursor: &mut u32,
+    ) -> Result<Option<HostWait>> {
+        while let Some(stream) = self.heap(|heap| heap.next_laggard(*cursor)) {
+            *cursor = stream.0 + 1;
+            if !self.fence(stream, caller)? {
+                continue;
+            }
+            self.query(stream)?;
+            let fence = self.heap(|heap| {
+                let slot = &mut heap.streams[stream];
+                slot.newest_open_fence().inspect(|_| slot.waiters += 1)
+            });
+            if let Some(fence) = fence {
+                return Ok(Some(HostWait { stream, fence }));
+            }
+        }
+        Ok(None)
+    }
+
+    pub(crate) fn end_host_wait(&mut self, wait: HostWait, passed: bool) {
+        self.heap(|heap| heap.streams[wait.stream].waiters -= 1);
+        self.finish(wait.stream, if passed { wait.fence.epoch } else { 0 });
+    }
+
+    /// Ends a stream's id, and records the fence after which its slot is free.
+    pub(crate) fn retire(&mut self, id: crate::StreamId) -> Result<()> {
+        let (stream, handle) = self.heap(|heap| {
+            let stream = heap.stream(id)?;
+            // From here on no hit can give it memory, so the last fence covers all its work.
+            heap.streams[stream].stamp = 0;
+            Ok::<_, Error>((stream, heap.streams[stream].handle()))
+        })?;
+        let fenced = self.is_capturing(handle).and_then(|capturing| match capturing {
+            true => Err(Error::Capturing),
+            false => self.record(stream, handle, LAST_EPOCH),
+        });
+        match fenced {
+            Ok(()) | Err(Error::DeviceLost) => {
+                let _ = self.heed(self.streams().release_stream(handle));
+                Ok(())
+            }
+            Err(error) => {
+                self.heap(|heap| heap.streams[stream].stamp = id.stamp);
+                Err(error)
+            }
+        }
+    }
+}

@@ -1,0 +1,320 @@
+//! A miss: everything that can be tried for a request without waiting on the host.
+
+use super::paged::{Growth, Place};
+use super::{CustomSegment, Work};
+use crate::books::{BlockIx, Handover, Heap, Kind, Need, PoolIx, Scope, StreamIx};
+use crate::config::CrossStream;
+use crate::hal::Quirks;
+use crate::platform::{Platform, Storage};
+use crate::{Address, Block, Error, GrowableId, Request, Result, TableName, Wait};
+
+/// What memory is wanted for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Target<'a> {
+    Request(&'a Request),
+    /// A free block that any stream may take.
+    Prewarm(u64),
+    /// Pages behind a growable buffer, up to this length.
+    Extend(GrowableId, u64),
+}
+
+/// What stands in a request's way.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shortage {
+    pub(crate) requested: u64,
+    pub(crate) bytes: u64,
+    pub(crate) stream: StreamIx,
+    pub(crate) pool: PoolIx,
+    /// The idle memory whose release would help.
+    pub(crate) scope: Scope,
+    /// Set if it is a table that is short, and not memory.
+    pub(crate) table: Option<TableName>,
+}
+
+/// Where a miss has got to. All but `Done` need something done with no lock held.
+#[derive(Debug)]
+pub(crate) enum Step {
+    Done(Option<Block>),
+    TakeSegment(CustomSegment),
+    /// The total is past the garbage-collection threshold by this many bytes.
+    Collect(u64),
+    Short(Shortage),
+}
+
+/// What a request remembers while it holds no lock.
+#[derive(Debug, Default)]
+pub(crate) struct Attempt {
+    pub(crate) wait: Wait,
+    /// What the device turned out to allow, if that is less than the limit.
+    ceiling: Option<u64>,
+    pub(crate) device_full: bool,
+    pub(crate) misaligned: bool,
+    /// Under `cross_stream:wait`: grow only within the slack, as other streams may have memory.
+    frugal: bool,
+    next_lender: u32,
+    started: bool,
+    met_limit: bool,
+    collected: bool,
+    /// The times that the device refused, since the last [`restart`](Self::restart).
+    refusals: u8,
+    /// A segment from the embedder's function, not yet in the books.
+    pub(crate) custom: Option<(CustomSegment, Address)>,
+}
+
+impl Attempt {
+    pub(crate) fn new(wait: Wait) -> Self {
+        Self { wait, ..Self::default() }
+    }
+
+    /// Time has passed, so all is worth trying again.
+    pub(crate) fn restart(&mut self) {
+        (self.ceiling, self.next_lender, self.refusals) = (None, 0, 0);
+    }
+
+    pub(crate) fn note_device_full(&mut self, ceiling: u64) {
+        self.ceiling = Some(ceiling.min(self.ceiling.unwrap_or(u64::MAX)));
+        self.refusals = self.refusals.saturating_add(1);
+        self.device_full = true;
+    }
+
+    /// The driver refused a segment of `bytes`. A smaller one may still do.
+    pub(crate) fn note_refusal(&mut self, reserved: u64, bytes: u64) {
+        self.note_device_full(reserved + bytes - 1);
+    }
+
+    pub(crate) fn device_refused(&self) -> bool {
+        self.refusals > 0
+    }
+
+    /// How many more bytes may be taken from the device.
+    pub(crate) fn room<S: Storage>(&self, heap: &Heap<S>, need: &Need) -> u64 {
+        let frugal = if self.frugal { heap.slack_ceiling(need.size) } else { u64::MAX };
+        let ceiling = heap.policy.limit.min(self.ceiling.unwrap_or(u64::MAX)).min(frugal);
+        ceiling.saturating_sub(heap.tally.reserved())
+    }
+
+    pub(crate) fn may_map<S: Storage>(&self, heap: &Heap<S>) -> Result<()> {
+        let stalls = self.wait < Wait::Anything && heap.has_quirk(Quirks::MAP_STALLS);
+        if stalls { Err(Error::WouldBlock) } else { Ok(()) }
+    }
+}
+
+impl<S: Storage> Heap<S> {
+    fn resolve_target(&mut self, target: Target<'_>) -> Result<Need> {
+        match target {
+            Target::Request(request) => self.resolve(request),
+            Target::Prewarm(bytes) => {
+                self.usable()?;
+                self.need(bytes, StreamIx::NIL, PoolIx::DEFAULT)
+            }
+            Target::Extend(id, len) => self.extension(id, len),
+        }
+    }
+
+    fn complete(&mut self, target: Target<'_>, block: BlockIx, need: &Need) -> Step {
+        match target {
+            Target::Request(request) => {
+                return Step::Done(Some(self.deliver(
+                    block,
+                    need.home,
+                    request.bytes,
+                    request.tag,
+                )));
+            }
+            Target::Prewarm(_) => {
+                self.tally.expect_use(self.tally.in_use() + need.size);
+                match need.kind {
+                    Kind::Ordered => self.return_unused(block),
+                    _ => self.unclaim(block),
+                }
+            }
+            Target::Extend(id, _) => self.extend(crate::books::RegionIx(id.slot), block, need),
+        }
+        Step::Done(None)
+    }
+
+    /// Serves the target from free blocks. Small requests borrow from the memory of large ones only
+    /// as a last resort, since they would pin its pages.
+    fn serve_cached(
+        &mut self,
+        target: Target<'_>,
+        need: &Need,
+        last_resort: bool,
+    ) -> Result<Option<Step>> {
+        if let Target::Extend(..) = target {
+            return Ok((need.size == 0).then_some(Step::Done(None)));
+        }
+        let mut found = self.claim_cached(need)?.map(|block| (block, *need));
+        if found.is_none() && last_resort {
+            found = self.claim_from_other_zones(need)?;
+        }
+        Ok(found.map(|(block, need)| self.complete(target, block, &need)))
+    }
+
+    /// All that a request can get under the fast lock alone.
+    pub(crate) fn serve_request(&mut self, request: &Request) -> Result<Option<Block>> {
+        let need = self.resolve(request)?;
+        let last_resort = request.wait == Wait::CachedOnly;
+        match self.serve_cached(Target::Request(request), &need, last_resort)? {
+            Some(Step::Done(block)) => Ok(block),
+            _ if last_resort => Err(Error::WouldBlock),
+            _ => Ok(None),
+        }
+    }
+
+    fn shortage(&self, target: Target<'_>, need: &Need, attempt: &Attempt, bytes: u64) -> Shortage {
+        let lends = need.kind == Kind::Paged && !self.pools[need.pool].shareable;
+        let page_size = if lends { self.zones[need.zone].page_size } else { 0 };
+        let own_limit = self.pool_room(need.pool) < attempt.room(self, need);
+        Shortage {
+            requested: if let Target::Request(request) = target {
+                request.bytes
+            } else {
+                need.size
+            },
+            bytes: bytes.max(1),
+            stream: need.stream,
+            pool: need.pool,
+            scope: Scope::Unmovable { page_size, pool: own_limit.then_some(need.pool) },
+            table: None,
+        }
+    }
+}
+
+impl<P: Platform> Work<'_, P> {
+    pub(crate) fn advance(&mut self, target: Target<'_>, attempt: &mut Attempt) -> Result<Step> {
+        // Another miss may have served this one while it waited for the slow lock.
+        let (need, served, lags) = self.heap(|heap| {
+            let need = heap.resolve_target(target)?;
+            if !core::mem::replace(&mut attempt.started, true) {
+                heap.tally.counts.misses += 1;
+                heap.tally.misses_ever += 1;
+                attempt.frugal = heap.policy.cross_stream == CrossStream::Wait;
+            }
+            let served = match heap.take_custom(&need, attempt)? {
+                Some(block) => Some(heap.complete(target, block, &need)),
+                None => heap.serve_cached(target, &need, false)?,
+            };
+            let lags =
+                need.kind != Kind::Ordered || attempt.met_limit || heap.tally.pending_blocks() > 0;
+            Ok::<_, Error>((need, served, lags))
+        })?;
+        if let Some(step) = served {
+            return Ok(step);
+        }
+        if lags {
+            self.catch_up(need.stream, Handover::Routine { requester: need.stream })?;
+        }
+        loop {
+            let early = self.heap(|heap| {
+                heap.usable()?;
+                heap.adopt_pending(need.zone, need.stream);
+                let served = heap.serve_cached(target, &need, attempt.met_limit)?;
+                Ok::<_, Error>(served.or_else(|| heap.collection(&need, attempt)))
+            })?;
+            if let Some(step) = early {
+                return Ok(step);
+            }
+            let (bytes, table) = match self.grow(target, &need, attempt) {
+                Ok(Ok(Ok(block))) => {
+                    return Ok(self.heap(|heap| heap.complete(target, block, &need)));
+                }
+                Ok(Ok(Err(bytes))) => (bytes, None),
+                Ok(Err(segment)) => return Ok(Step::TakeSegment(segment)),
+                // Idle memory and old addresses take up these two.
+                Err(Error::TableFull(table @ (TableName::Mappings | TableName::Regions))) => {
+                    (need.size, Some(table))
+                }
+                Err(error) => return Err(error),
+            };
+            let mut shortage = self.heap(|heap| heap.shortage(target, &need, attempt, bytes));
+            if table.is_some() {
+                (shortage.table, shortage.scope) = (table, Scope::All);
+            }
+            if !self.make_room(&need, &shortage, attempt)? {
+                return Ok(Step::Short(shortage));
+            }
+        }
+    }
+
+    fn grow(
+        &mut self,
+        target: Target<'_>,
+        need: &Need,
+        attempt: &mut Attempt,
+    ) -> Result<Result<Growth, CustomSegment>> {
+        Ok(Ok(match (target, need.kind) {
+            (_, Kind::Plain | Kind::Custom | Kind::Arena) => {
+                return self.grow_segments(need, attempt);
+            }
+            (_, Kind::Ordered) => self.grow_ordered(need, attempt)?,
+            // Set-access can go on refusing, however little is created.
+            _ if attempt.refusals > 2 => Err(need.size),
+            (Target::Extend(id, _), _) => {
+                let place = Place::In(crate::books::RegionIx(id.slot));
+                self.fill(place, need, attempt)?.unwrap_or(Err(0))
+            }
+            (_, Kind::Paged) => self.grow_paged(need, attempt)?,
+            (Target::Request(request), Kind::Guarded) => {
+                self.grow_guarded(need, attempt, request)?
+            }
+            (_, Kind::Guarded) => return Err(Error::Unsupported(crate::Feature::Caching)),
+            (_, Kind::Dedicated) => self.grow_dedicated(need, attempt, 0)?,
+        }))
+    }
+
+    /// Takes one step that needs no host wait. Returns false when none is left.
+    fn make_room(
+        &mut self,
+        need: &Need,
+        shortage: &Shortage,
+        attempt: &mut Attempt,
+    ) -> Result<bool> {
+        if !attempt.frugal && !core::mem::replace(&mut attempt.met_limit, true) {
+            self.heap(|heap| heap.tally.counts.retries += 1);
+            let _ = self.release_leftovers();
+            return Ok(true);
+        }
+        if self.borrow_from_next(need, &mut attempt.next_lender)? {
+            return Ok(true);
+        }
+        if core::mem::take(&mut attempt.frugal) {
+            return Ok(true);
+        }
+        self.heap(|heap| attempt.may_map(heap))?;
+        let mut released = self.release_pages(shortage.scope, shortage.bytes, false);
+        if released == 0 && need.kind != Kind::Ordered {
+            released = self.trim_ordered_pool(shortage.bytes)?;
+        }
+        if released > 0 && need.kind == Kind::Ordered {
+            attempt.restart();
+        }
+        Ok(released > 0)
+    }
+}
+
+impl<S: Storage> Heap<S> {
+    /// Puts the embedder's segment in the books. After an error it is still in `attempt`.
+    fn take_custom(&mut self, need: &Need, attempt: &mut Attempt) -> Result<Option<BlockIx>> {
+        let Some((segment, at)) = attempt.custom else { return Ok(None) };
+        let room = attempt.room(self, need).min(self.pool_room(need.pool));
+        let wanted = need.kind == Kind::Custom && self.pools[need.pool].key == segment.key;
+        if !wanted || segment.bytes > room {
+            return Ok(None);
+        }
+        let block = self.install_segment(need, attempt, at, segment.bytes)?;
+        attempt.custom = None;
+        Ok(block)
+    }
+
+    /// Asks, once, for garbage collection if growing would pass its threshold.
+    fn collection(&mut self, need: &Need, attempt: &mut Attempt) -> Option<Step> {
+        let threshold = self.policy.collection_threshold();
+        if threshold == u64::MAX || core::mem::replace(&mut attempt.collected, true) {
+            return None;
+        }
+        self.age_segments();
+        let excess = (self.tally.reserved() + need.size).saturating_sub(threshold);
+        (excess > 0).then_some(Step::Collect(excess))
+    }
+}

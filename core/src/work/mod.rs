@@ -1,0 +1,83 @@
+//! Device work: all that is done under the slow lock. The fast lock is taken only in short spells,
+//! and never across a driver call. Nothing here waits for queued work.
+
+mod fences;
+mod guard;
+mod mappings;
+mod miss;
+mod ordered;
+mod paged;
+mod pages;
+mod pause;
+mod release;
+mod segments;
+
+pub(crate) use mappings::{MappingSlot, Mappings};
+pub(crate) use miss::{Attempt, Shortage, Step, Target};
+pub(crate) use pages::pages_of;
+pub(crate) use release::twice;
+pub(crate) use segments::CustomSegment;
+
+use crate::books::Heap;
+use crate::hal::{self, Device, ErrorKind, StreamHandle, Streams, VirtualMemory};
+use crate::platform::{Lock, Platform, Storage};
+use crate::{Address, Error, Feature, Result};
+
+pub(crate) type Books<P> = <P as Platform>::FastLock<Heap<<P as Platform>::Storage>>;
+
+/// What the slow lock guards.
+pub(crate) struct Workshop<S: Storage> {
+    pub(crate) mappings: Mappings<S>,
+    /// For the allocator's own copies and frees; created on first use.
+    pub(crate) service_stream: Option<StreamHandle>,
+    /// A guarded block and a byte beside it that was overwritten, for the next free to report.
+    pub(crate) overrun: Option<(Address, Address)>,
+}
+
+/// The holder of the slow lock.
+pub(crate) struct Work<'a, P: Platform> {
+    pub(crate) device: &'a P::Device,
+    pub(crate) books: &'a Books<P>,
+    pub(crate) shop: &'a mut Workshop<P::Storage>,
+}
+
+/// Passes a driver's answer on, and remembers a sticky error.
+pub(crate) fn heed<P: Platform, T>(books: &Books<P>, answer: hal::Result<T>) -> Result<T> {
+    answer.map_err(|error| {
+        if error.kind() == ErrorKind::DeviceLost {
+            books.with(Heap::lose_device);
+        }
+        error.into()
+    })
+}
+
+pub(crate) fn is_out_of_memory(error: &Error) -> bool {
+    matches!(error, Error::Driver(error) if error.kind() == ErrorKind::OutOfMemory)
+}
+
+impl<'a, P: Platform> Work<'a, P> {
+    pub(crate) fn heap<R>(&self, action: impl FnOnce(&mut Heap<P::Storage>) -> R) -> R {
+        self.books.with(action)
+    }
+
+    pub(crate) fn heed<T>(&self, answer: hal::Result<T>) -> Result<T> {
+        heed::<P, T>(self.books, answer)
+    }
+
+    pub(crate) fn streams(&self) -> &'a dyn Streams {
+        self.device.streams()
+    }
+
+    pub(crate) fn vm(&self) -> Result<&'a dyn VirtualMemory> {
+        self.device.virtual_memory().ok_or(Error::Unsupported(Feature::VirtualMemory))
+    }
+
+    pub(crate) fn service_stream(&mut self) -> Result<StreamHandle> {
+        match self.shop.service_stream {
+            Some(stream) => Ok(stream),
+            None => {
+                Ok(*self.shop.service_stream.insert(self.heed(self.streams().create_stream())?))
+            }
+        }
+    }
+}

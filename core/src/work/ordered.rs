@@ -1,0 +1,126 @@
+//! The driver's stream-ordered pool: each block is taken from it, and given back, on a stream.
+
+use super::paged::Growth;
+use super::{Attempt, Work, is_out_of_memory};
+use crate::books::{BlockIx, Need, RegionIx, StreamIx};
+use crate::hal::{Device, OrderedMemory, StreamHandle};
+use crate::platform::Platform;
+use crate::{Address, Error, Feature, Result};
+
+/// What the driver's pool promises.
+const ALIGNMENT: u64 = 256;
+
+impl<'a, P: Platform> Work<'a, P> {
+    fn ordered(&self) -> Result<&'a dyn OrderedMemory> {
+        self.device.ordered_memory().ok_or(Error::Unsupported(Feature::OrderedMemory))
+    }
+
+    pub(crate) fn grow_ordered(&mut self, need: &Need, attempt: &mut Attempt) -> Result<Growth> {
+        let pool = self.ordered()?;
+        let room = self.heap(|heap| {
+            heap.need_blocks(1)?;
+            let idle = heap.tally.ordered_reserved.saturating_sub(heap.in_ordered_blocks());
+            let room = attempt.room(heap, need).saturating_add(idle).min(heap.pool_room(need.pool));
+            Ok::<_, Error>(if attempt.device_refused() { 0 } else { room })
+        })?;
+        let padding = if attempt.misaligned { need.alignment.saturating_sub(ALIGNMENT) } else { 0 };
+        let bytes = need.size + padding;
+        if bytes > room {
+            return Ok(Err(bytes - room));
+        }
+        let stream = match need.stream.some() {
+            Some(stream) => self.heap(|heap| heap.streams[stream].handle()),
+            None => self.service_stream()?,
+        };
+        if self.is_capturing(stream)? {
+            return Err(Error::Capturing);
+        }
+        let at = match self.heed(pool.allocate_on(stream, bytes)) {
+            Err(error) if is_out_of_memory(&error) => {
+                attempt.note_refusal(self.heap(|heap| heap.tally.reserved()), bytes);
+                return Ok(Err(bytes));
+            }
+            answer => answer?,
+        };
+        let start = at.0.next_multiple_of(need.alignment);
+        let block = self.heap(|heap| {
+            heap.need_blocks(1)?;
+            let block = heap.lone_block(start, bytes, RegionIx::NIL);
+            // With no neighbours, a link is free to hold the distance from the driver's address.
+            heap.blocks[block].before = BlockIx((start - at.0) as u32);
+            heap.blocks[block].shelf = need.home;
+            heap.add_backed(need.pool, bytes);
+            Ok(block)
+        });
+        let block =
+            block.or_else(|error| self.heed(pool.free_on(stream, at, bytes)).and(Err(error)))?;
+        let _ = self.watch_ordered_pool();
+        if start + need.size <= at.0 + bytes {
+            return Ok(Ok(block));
+        }
+        self.heap(|heap| heap.return_unused(block));
+        self.return_blocks(need.stream)?;
+        attempt.misaligned = true;
+        self.grow_ordered(need, attempt)
+    }
+
+    /// Learns what the driver's pool holds, and keeps that within the limit where it can.
+    fn watch_ordered_pool(&mut self) -> Result<()> {
+        let (held, excess) = self.read_ordered_usage()?;
+        if excess > 0 {
+            self.trim_ordered_pool(excess.min(held))?;
+        }
+        Ok(())
+    }
+
+    fn read_ordered_usage(&mut self) -> Result<(u64, u64)> {
+        let held = self.heed(self.ordered()?.usage())?.reserved_bytes;
+        Ok(self.heap(|heap| {
+            heap.tally.set_ordered_reserved(held);
+            (held, heap.tally.reserved().saturating_sub(heap.policy.limit))
+        }))
+    }
+
+    /// The driver trims only frees that it has seen end. The service stream has nothing else queued.
+    pub(crate) fn settle_service_stream(&self) -> Result<()> {
+        let stream = self.shop.service_stream;
+        stream.map_or(Ok(()), |stream| self.heed(self.streams().synchronize_stream(stream)))
+    }
+
+    /// Returns how many bytes went back to the device.
+    pub(crate) fn trim_ordered_pool(&mut self, bytes: u64) -> Result<u64> {
+        let before = self.heap(|heap| heap.tally.ordered_reserved);
+        if before == 0 || bytes == 0 {
+            return Ok(0);
+        }
+        self.heed(self.ordered()?.trim_to(before.saturating_sub(bytes)))?;
+        Ok(before.saturating_sub(self.read_ordered_usage()?.0))
+    }
+
+    /// Gives a freed block to the driver, and says whether it could yet. Its own stream orders the
+    /// free; if that stream cannot be used, the free waits until the block's work has ended.
+    pub(crate) fn return_ordered(&mut self, block: BlockIx, caller: StreamIx) -> Result<bool> {
+        let (slot, taken, finished, own) = self.heap(|heap| {
+            let owner = heap.shelves[heap.blocks[block].shelf].owner;
+            let own = heap.may_fence(owner, caller).then(|| heap.streams[owner].handle());
+            (heap.blocks[block], heap.ordered_allocation(block), heap.is_finished(block), own)
+        });
+        let stream: StreamHandle = match own {
+            Some(stream) if !self.is_capturing(stream)? => stream,
+            _ if finished => self.service_stream()?,
+            _ => return Ok(false),
+        };
+        let (at, bytes) = taken.ok_or(Error::UnknownAddress(Address(slot.address)))?;
+        self.heed(self.ordered()?.free_on(stream, at, bytes))?;
+        self.heap(|heap| {
+            // Only a fence after the free shows that the driver can trim it.
+            let owner = heap.shelves[slot.shelf].owner;
+            heap.streams[owner].note_free();
+            heap.unpark(block);
+            let pool = heap.zones[heap.zone_of(block)].pool;
+            heap.pools[pool].backed -= slot.size;
+            heap.discard_block(block);
+        });
+        Ok(true)
+    }
+}

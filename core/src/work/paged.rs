@@ -1,0 +1,213 @@
+//! Growth on virtual memory, as a transaction: claim, map, and then commit or roll back.
+
+use super::pages::Source;
+use super::{Attempt, Work, is_out_of_memory};
+use crate::books::{BlockIx, Claim, Goal, Heap, Need, RegionIx, Scope, Terms, Window};
+use crate::hal::ErrorKind;
+use crate::platform::{Platform, Storage};
+use crate::{Address, Error, Result, TableName};
+
+/// A block that was claimed, or how many bytes are lacking.
+pub(crate) type Growth = Result<BlockIx, u64>;
+
+/// Which addresses a claim is for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Place {
+    Best(Goal),
+    /// What follows the region's live first block, or else its start.
+    In(RegionIx),
+}
+
+enum Plan {
+    Claimed(Claim),
+    Short(u64),
+    NoWindow,
+    /// Growing would pass the bound by this much.
+    OverBound(u64),
+}
+
+impl<S: Storage> Heap<S> {
+    fn window(&self, place: Place, need: &Need) -> Option<Window> {
+        match place {
+            Place::Best(goal) => self.choose_window(need, goal),
+            Place::In(region) => self.extension_window(region, need),
+        }
+    }
+}
+
+impl<P: Platform> Work<'_, P> {
+    pub(crate) fn grow_paged(&mut self, need: &Need, attempt: &mut Attempt) -> Result<Growth> {
+        let mut place = Place::Best(Goal::FewestMappings);
+        let mut reserved = false;
+        loop {
+            match (self.fill(place, need, attempt)?, place) {
+                (Some(Err(_)), Place::Best(Goal::FewestMappings)) => {
+                    place = Place::Best(Goal::FewestPages);
+                }
+                (Some(growth), _) => return Ok(growth),
+                (None, _) if reserved => return Ok(Err(need.size)),
+                (None, _) => {
+                    let (page_size, least, wanted) = self.heap(|heap| {
+                        let page_size = heap.zones[need.zone].page_size;
+                        let least = need.size.next_multiple_of(page_size);
+                        (page_size, least, heap.region_size(need.pool, page_size, least))
+                    });
+                    self.reserve(need, page_size, least..=wanted, 0)?;
+                    reserved = true;
+                }
+            }
+        }
+    }
+
+    /// Reserves the most that the driver grants of `sizes`, and `spare` bytes after it that stay
+    /// unmapped. Pages start at a multiple of the alignment, wherever the driver's range does.
+    pub(crate) fn reserve(
+        &mut self,
+        need: &Need,
+        page_size: u64,
+        sizes: core::ops::RangeInclusive<u64>,
+        spare: u64,
+    ) -> Result<RegionIx> {
+        let (vm, (least, mut size)) = (self.vm()?, sizes.into_inner());
+        let zone_page = self.heap(|heap| {
+            heap.regions.need(1)?;
+            heap.need_blocks(1)?;
+            let fits = size <= heap.policy.largest;
+            fits.then_some(heap.zones[need.zone].page_size)
+                .ok_or(Error::TableFull(TableName::SizeClasses))
+        })?;
+        let alignment = zone_page.max(need.alignment).max(vm.granularity());
+        let extra = alignment - vm.granularity() + spare;
+        let base = loop {
+            match vm.reserve(size + extra) {
+                Err(error) if size > least && is_refusal(error.kind()) => {
+                    size = (size / 2).next_multiple_of(page_size).max(least);
+                }
+                answer => break self.heed(answer)?.0,
+            }
+        };
+        let start = base.next_multiple_of(alignment);
+        let (taken, usable) = (base..base + size + extra, start..start + size);
+        self.heap(|heap| heap.add_reservation(need.zone, taken, usable, page_size))
+            .inspect_err(|_| drop(self.heed(vm.unreserve(Address(base), size + extra))))
+    }
+
+    /// Maps a window. `None` if there is no window.
+    pub(crate) fn fill(
+        &mut self,
+        place: Place,
+        need: &Need,
+        attempt: &mut Attempt,
+    ) -> Result<Option<Growth>> {
+        let mut bounded = true;
+        loop {
+            match self.plan(place, need, attempt, bounded)? {
+                Plan::NoWindow => return Ok(None),
+                Plan::Short(bytes) => return Ok(Some(Err(bytes))),
+                Plan::OverBound(bytes) => {
+                    let page_size = self.heap(|heap| heap.zones[need.zone].page_size);
+                    self.release_pages(Scope::OtherPageSizes { page_size }, bytes, false);
+                    bounded = false;
+                }
+                Plan::Claimed(claim) => {
+                    let Err(error) = self.map_claim(&claim, need) else {
+                        return Ok(Some(Ok(self.heap(|heap| heap.commit(&claim, need)))));
+                    };
+                    let reached = self.heap(|heap| {
+                        heap.roll_back(&claim);
+                        heap.tally.reserved()
+                    });
+                    let _ = self.sweep();
+                    if !is_out_of_memory(&error) {
+                        return Err(error);
+                    }
+                    // Others hold the rest of the device. What could be had is the limit for now.
+                    attempt.note_device_full(reached);
+                    return Ok(Some(Err(need.size)));
+                }
+            }
+        }
+    }
+
+    fn plan(&self, place: Place, need: &Need, attempt: &Attempt, bounded: bool) -> Result<Plan> {
+        let mappings = &self.shop.mappings;
+        self.heap(|heap| {
+            let Some(window) = heap.window(place, need) else { return Ok(Plan::NoWindow) };
+            if window.unmapped > 0 {
+                attempt.may_map(heap)?;
+            }
+            mappings.table.need(window.unmapped.try_into().unwrap_or(u32::MAX))?;
+            let (reserved, room) = (heap.tally.reserved(), attempt.room(heap, need));
+            let slack = heap.slack_ceiling(need.size).min(heap.policy.collection_threshold());
+            let may_move = mappings.has_room_to_move(window.unmapped);
+            let terms = Terms { room, slack: slack.saturating_sub(reserved), may_move };
+            let claim = match heap.claim(window, need, terms)? {
+                Ok(claim) => claim,
+                Err(_) if !may_move => return Err(Error::TableFull(TableName::Mappings)),
+                Err(bytes) => return Ok(Plan::Short(bytes)),
+            };
+            let page_size = heap.zones[need.zone].page_size;
+            let total = reserved + claim.created * page_size;
+            let excess = total.saturating_sub(heap.growth_bound(need.size));
+            if bounded && claim.created * page_size > 0 && excess > 0 {
+                heap.withdraw(&claim);
+                return Ok(Plan::OverBound(excess));
+            }
+            Ok(Plan::Claimed(claim))
+        })
+    }
+
+    fn map_claim(&mut self, claim: &Claim, need: &Need) -> Result<()> {
+        let (mut hole, mut next_donor) = (claim.first, claim.donors);
+        let mut donated = 0..0;
+        let hole_from = |heap: &mut Heap<P::Storage>, block| {
+            let slot = heap.blocks[heap.next_filling(claim, block)?];
+            Some((slot, heap.regions[slot.region].page_size))
+        };
+        while let Some((slot, page_size)) = self.heap(|heap| hole_from(heap, hole)) {
+            let spec = self.page_spec(need.zone, page_size);
+            self.map_run(slot.address..slot.end(), &spec, |work, _| {
+                if donated.is_empty() {
+                    let Some(donor) = next_donor.some() else { return Source::Create };
+                    let donor = work.heap(|heap| heap.blocks[donor]);
+                    (donated, next_donor) = (donor.address..donor.end(), donor.next);
+                }
+                donated.start += page_size;
+                Source::Move(donated.start - page_size)
+            })?;
+            // Past the claim, a hit may have changed the blocks meanwhile.
+            if slot.end() >= claim.end {
+                break;
+            }
+            hole = slot.after;
+        }
+        Ok(())
+    }
+
+    /// One page of the block's own size, in a region of its own.
+    pub(crate) fn grow_dedicated(
+        &mut self,
+        need: &Need,
+        attempt: &mut Attempt,
+        spare: u64,
+    ) -> Result<Growth> {
+        let (smallest, room) = self.heap(|heap| {
+            (heap.policy.page_sizes[0], attempt.room(heap, need).min(heap.pool_room(need.pool)))
+        });
+        let size = need.size.next_multiple_of(smallest.max(need.alignment));
+        if size > room {
+            return Ok(Err(size - room));
+        }
+        let region = self.reserve(need, size, size..=size, spare)?;
+        let growth = self.fill(Place::In(region), &Need { size, ..*need }, attempt);
+        if !matches!(growth, Ok(Some(Ok(_)))) {
+            let _ = self.unreserve_if_empty(region);
+        }
+        Ok(growth?.unwrap_or(Err(size)))
+    }
+}
+
+/// Some systems refuse large reservations, and differ in what they call it.
+fn is_refusal(kind: ErrorKind) -> bool {
+    matches!(kind, ErrorKind::OutOfMemory | ErrorKind::InvalidArgument)
+}

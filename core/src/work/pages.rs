@@ -1,0 +1,169 @@
+//! The one mapping routine, and its inverse. Growth, moves and resuming all come here.
+
+use super::Work;
+use super::mappings::MappingIx;
+use crate::books::{PoolIx, ZoneIx};
+use crate::hal::{Device, DeviceSet, ErrorKind, PageFlags, Quirks};
+use crate::platform::Platform;
+use crate::{Address, Error, Result};
+use core::ops::Range;
+
+/// Where the page for an address comes from.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Source {
+    Create,
+    /// The page that is mapped at this address.
+    Move(u64),
+}
+
+/// What the pages of a run have in common.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct PageSpec {
+    pub(crate) bytes: u64,
+    pub(crate) flags: PageFlags,
+    pub(crate) access: DeviceSet,
+    pub(crate) small: bool,
+    pub(crate) double_map: bool,
+}
+
+pub(crate) fn pages_of(run: Range<u64>, page_size: u64) -> impl Iterator<Item = u64> {
+    (0..(run.end - run.start) / page_size).map(move |page| run.start + page * page_size)
+}
+
+impl<P: Platform> Work<'_, P> {
+    pub(crate) fn page_spec(&self, zone: ZoneIx, bytes: u64) -> PageSpec {
+        let own = DeviceSet::only(self.device.ordinal());
+        self.heap(|heap| {
+            let pool = &heap.pools[heap.zones[zone].pool];
+            PageSpec {
+                bytes,
+                flags: if pool.shareable { PageFlags::EXPORTABLE } else { PageFlags::empty() },
+                access: DeviceSet(own.0 | pool.peers),
+                small: heap.is_small(zone),
+                double_map: heap.policy.double_maps(),
+            }
+        })
+    }
+
+    /// Puts a page behind each address of `run` that has none, and makes the run accessible. After
+    /// a failure, whatever was mapped is in the page table, for [`unmap_run`](Self::unmap_run).
+    pub(crate) fn map_run(
+        &mut self,
+        run: Range<u64>,
+        spec: &PageSpec,
+        mut source: impl FnMut(&Self, u64) -> Source,
+    ) -> Result<()> {
+        let vm = self.vm()?;
+        let doubtful = self.device.quirks().contains(Quirks::UNRELIABLE_MAP);
+        for address in pages_of(run.clone(), spec.bytes) {
+            if self.shop.mappings.at(address, spec.bytes).is_some() {
+                continue;
+            }
+            self.shop.mappings.table.need(1)?;
+            let mapping = self.obtain_page(source(self, address), spec)?;
+            let page = self.shop.mappings.table[mapping].page();
+            if let Err(error) = self.heed(vm.map(Address(address), spec.bytes, page)) {
+                let _ = self.let_go(mapping);
+                return Err(error);
+            }
+            self.shop.mappings.note_mapped(mapping, address);
+            self.shop.mappings.table[mapping].doubtful = doubtful;
+        }
+        self.heed(vm.grant_access(Address(run.start), run.end - run.start, spec.access))?;
+        for address in pages_of(run, spec.bytes).filter(|_| doubtful) {
+            if let Some(mapping) = self.shop.mappings.at(address, spec.bytes) {
+                self.shop.mappings.table[mapping].doubtful = false;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns a slot that names the page and is not mapped.
+    fn obtain_page(&mut self, source: Source, spec: &PageSpec) -> Result<MappingIx> {
+        match source {
+            Source::Create => {
+                let page = self.heed(self.vm()?.create_page(spec.bytes, spec.flags))?;
+                self.heap(|heap| heap.tally.add_segment(spec.small, spec.bytes, u64::MAX));
+                let mapping = self.shop.mappings.add_page(page, spec.bytes);
+                self.shop.mappings.table[mapping].small = spec.small;
+                Ok(mapping)
+            }
+            Source::Move(from) => {
+                let old = self.shop.mappings.at(from, spec.bytes);
+                let old = old.ok_or(Error::UnknownAddress(Address(from)))?;
+                if spec.double_map {
+                    return Ok(self.shop.mappings.add_alias(old));
+                }
+                self.unmap(old)?;
+                Ok(old)
+            }
+        }
+    }
+
+    /// Unmaps whatever is mapped in `run`, which no work uses, and releases each page that no other
+    /// address maps. Goes on after a failure; an error means that something is still mapped.
+    pub(crate) fn unmap_run(&mut self, run: Range<u64>, page_size: u64) -> Result<()> {
+        let mut outcome = Ok(());
+        for address in pages_of(run, page_size) {
+            if let Some(mapping) = self.shop.mappings.at(address, page_size) {
+                // A page whose release fails stays in the table, counted, for a later trim.
+                outcome = outcome.and(self.unmap(mapping).map(|()| drop(self.let_go(mapping))));
+            }
+        }
+        outcome
+    }
+
+    pub(crate) fn unmap(&mut self, mapping: MappingIx) -> Result<()> {
+        let (vm, slot) = (self.vm()?, self.shop.mappings.table[mapping]);
+        let address = Address(slot.address);
+        // Unmapping what was never mapped can crash such a driver, and only set-access tells.
+        let own = DeviceSet::only(self.device.ordinal());
+        let is_mapped = match slot.doubtful.then(|| vm.grant_access(address, slot.bytes, own)) {
+            Some(Err(error)) if error.kind() == ErrorKind::InvalidArgument => false,
+            Some(answer) => self.heed(answer).map(|()| true)?,
+            None => true,
+        };
+        if is_mapped {
+            self.heed(vm.unmap(address, slot.bytes))?;
+        }
+        self.shop.mappings.note_unmapped(mapping);
+        Ok(())
+    }
+
+    /// Removes a slot that is not mapped, and releases the page if it was the last.
+    pub(crate) fn let_go(&mut self, mapping: MappingIx) -> Result<()> {
+        let slot = self.shop.mappings.table[mapping];
+        if !self.shop.mappings.has_aliases(mapping) {
+            self.heed(self.vm()?.release_page(slot.page()))?;
+            if !slot.imported {
+                self.heap(|heap| heap.tally.remove_segment(slot.small, slot.bytes, u64::MAX));
+            }
+        }
+        self.shop.mappings.remove(mapping);
+        Ok(())
+    }
+
+    /// Visits each run of a pool's addresses that has pages, or will when it is resumed.
+    pub(crate) fn for_each_run(
+        &mut self,
+        pool: PoolIx,
+        mut visit: impl FnMut(&mut Self, Range<u64>, &PageSpec) -> Result<()>,
+    ) -> Result<()> {
+        for region in self.heap(|heap| heap.regions.indices()) {
+            let (slot, owner) = self.heap(|heap| {
+                let slot = heap.regions[region];
+                (slot, heap.zones[slot.zone].pool)
+            });
+            if owner != pool {
+                continue;
+            }
+            let spec = self.page_spec(slot.zone, slot.page_size);
+            let mut from = 0;
+            while let Some(run) = self.heap(|heap| heap.next_backed_run(region, from)) {
+                from = run.end;
+                visit(self, run, &spec)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,171 @@
+//! Giving memory and addresses back to the device.
+
+use super::Work;
+use super::guard::QUARANTINED_REGIONS;
+use crate::books::{Kind, Phase, RegionIx, Scope, StreamIx, ZoneIx};
+use crate::hal::Device;
+use crate::platform::Platform;
+use crate::{Address, Result};
+
+impl<P: Platform> Work<'_, P> {
+    /// Unmaps the old addresses that no work can be using. What fails stays for the next sweep.
+    pub(crate) fn sweep(&mut self) -> Result<()> {
+        let mut outcome = Ok(());
+        let mut next = self.heap(|heap| heap.take_finished_stale());
+        while let Some(block) = next.some() {
+            let (slot, region) = self.heap(|heap| {
+                let slot = heap.blocks[block];
+                (slot, heap.regions[slot.region])
+            });
+            next = slot.next;
+            let unmapped = self.unmap_run(slot.address..slot.end(), region.page_size);
+            let (empty, guarded) = self.heap(|heap| {
+                match unmapped {
+                    Ok(()) => heap.make_hole(block),
+                    Err(_) => heap.push_stale(block),
+                }
+                (heap.is_empty(slot.region), heap.kind_of(region.zone) == Kind::Guarded)
+            });
+            outcome = outcome.and(unmapped).and(match (empty, guarded) {
+                (false, _) => Ok(()),
+                (true, false) => self.unreserve_if_empty(slot.region),
+                (true, true) => self.end_oldest_quarantine(),
+            });
+        }
+        outcome
+    }
+
+    pub(crate) fn unreserve_if_empty(&mut self, region: RegionIx) -> Result<()> {
+        let empty = self.heap(|heap| heap.is_empty(region).then(|| heap.regions[region]));
+        if let Some(slot) = empty {
+            self.heed(self.vm()?.unreserve(Address(slot.base), slot.bytes))?;
+            self.heap(|heap| heap.remove_region(region));
+        }
+        Ok(())
+    }
+
+    fn end_oldest_quarantine(&mut self) -> Result<()> {
+        let oldest = self.heap(|heap| {
+            let empty = || heap.regions.iter().filter(|&(region, _)| heap.is_empty(region));
+            let over = empty().count() > QUARANTINED_REGIONS;
+            empty()
+                .min_by_key(|(_, slot)| slot.last_used)
+                .filter(|_| over)
+                .map(|(region, _)| region)
+        });
+        oldest.map_or(Ok(()), |region| self.unreserve_if_empty(region))
+    }
+
+    /// Releases about `bytes` of idle pages, and returns how many bytes it found.
+    pub(crate) fn release_pages(&mut self, scope: Scope, bytes: u64, at_most: bool) -> u64 {
+        let found = self.heap(|heap| heap.abandon_idle_pages(scope, bytes, at_most));
+        if found > 0 {
+            let _ = self.sweep();
+        }
+        found
+    }
+
+    /// Tries again whatever an earlier failure left behind, and frees empty regions.
+    pub(crate) fn release_leftovers(&mut self) -> Result<()> {
+        let mut outcome = self.sweep();
+        for mapping in self.shop.mappings.table.indices() {
+            if !self.shop.mappings.has_unmapped_pages() {
+                break;
+            }
+            let slot = &self.shop.mappings.table[mapping];
+            if slot.bytes > 0 && !slot.mapped {
+                outcome = outcome.and(self.let_go(mapping));
+            }
+        }
+        let mut from = 0;
+        while let Some(region) = self.heap(|heap| heap.next_empty_region(from)) {
+            outcome = outcome.and(self.unreserve_if_empty(region));
+            from = region.0;
+        }
+        outcome
+    }
+
+    /// Gives the driver the freed blocks that it takes back one by one.
+    pub(crate) fn return_blocks(&mut self, caller: StreamIx) -> Result<()> {
+        let mut outcome = Ok(());
+        let mut next = self.heap(|heap| heap.take_returning());
+        while let Some(block) = next.some() {
+            let kind;
+            (next, kind) =
+                self.heap(|heap| (heap.blocks[block].next, heap.kind_of(heap.zone_of(block))));
+            let returned = match kind {
+                Kind::Guarded => self.return_guarded(block),
+                _ => self.return_ordered(block, caller),
+            };
+            if returned != Ok(true) {
+                self.heap(|heap| heap.postpone_return(block));
+            }
+            outcome = outcome.and(returned.map(drop));
+        }
+        outcome
+    }
+
+    pub(crate) fn drain_released_pools(&mut self) {
+        self.heap(|heap| heap.abandon_idle_pages(Scope::ReleasedPools, u64::MAX, false));
+        let _ = self.release_leftovers();
+        for pool in self.heap(|heap| heap.pools.indices()) {
+            if self.heap(|heap| heap.pools[pool].phase == Phase::Released) {
+                let _ = self.free_host_buffer(pool);
+            }
+        }
+        self.heap(|heap| heap.close_drained_pools());
+    }
+
+    /// Gives back all but custom segments, whatever their state. No work is left on the device.
+    pub(crate) fn tear_down(&mut self) {
+        for mapping in self.shop.mappings.table.indices() {
+            let slot = self.shop.mappings.table[mapping];
+            if slot.bytes > 0 && (!slot.mapped || twice(|| self.unmap(mapping)).is_ok()) {
+                let _ = twice(|| self.let_go(mapping));
+            }
+        }
+        let device = self.device;
+        for block in self.heap(|heap| heap.blocks.indices()) {
+            let taken = self.heap(|heap| heap.ordered_allocation(block));
+            if let (Some((at, bytes)), Some(pool)) = (taken, device.ordered_memory()) {
+                let _ = twice(|| Ok(pool.free_on(self.service_stream()?, at, bytes)?));
+            }
+        }
+        if let (Some(stream), Some(_)) = (self.shop.service_stream, device.ordered_memory()) {
+            let _ = twice(|| Ok(self.streams().synchronize_stream(stream)?));
+        }
+        let _ = twice(|| self.trim_ordered_pool(u64::MAX).map(drop));
+        for region in self.heap(|heap| heap.regions.indices()) {
+            let (slot, kind) =
+                self.heap(|heap| (heap.regions[region], heap.kind_of(heap.regions[region].zone)));
+            let at = Address(slot.base);
+            let _ = match (slot.zone != ZoneIx::NIL, kind, device.plain_memory()) {
+                (true, Kind::Plain, Some(plain)) => twice(|| Ok(plain.free(at, slot.bytes)?)),
+                (true, kind, _) if kind.maps() => {
+                    twice(|| Ok(self.vm()?.unreserve(at, slot.bytes)?))
+                }
+                _ => Ok(()),
+            };
+        }
+        for pool in self.heap(|heap| heap.pools.indices()) {
+            let _ = twice(|| self.free_host_buffer(pool));
+        }
+    }
+
+    pub(crate) fn release_streams(&mut self) {
+        let streams = self.streams();
+        for stream in self.heap(|heap| heap.streams.indices()) {
+            let slot = self.heap(|heap| heap.streams[stream]);
+            slot.fences().iter().for_each(|fence| streams.release_fence(fence.handle()));
+            if slot.stamp != 0 {
+                let _ = streams.release_stream(slot.handle());
+            }
+        }
+        let _ = self.shop.service_stream.take().map(|stream| streams.release_stream(stream));
+    }
+}
+
+/// Nothing can try again after a drop, so each call there gets a second chance.
+pub(crate) fn twice(mut call: impl FnMut() -> Result<()>) -> Result<()> {
+    call().or_else(|_| call())
+}
