@@ -1,1 +1,37 @@
-//! pagequilt runtime.
+//! pagequilt on an operating system: open a device, allocate and free, with no generics and no
+//! capacities to choose.
+//!
+//! ```
+//! use pagequilt_runtime::{Allocator, DeviceChoice, MIB};
+//!
+//! let allocator = Allocator::open(DeviceChoice::Auto)?;
+//! let stream = allocator.create_stream()?;
+//! let block = allocator.allocate(64 * MIB, stream)?;
+//! println!("64 MiB at {} on {}", block.address(), allocator.device());
+//! allocator.free(block)?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! An [`Allocator`] dereferences to [`pagequilt::Allocator`], where most operations are.
+
+mod allocator;
+mod custom;
+mod device;
+mod environment;
+mod error;
+mod platform;
+mod tables;
+
+pub use allocator::{Allocator, Builder};
+pub use custom::CustomBacking;
+pub use device::{Device, DeviceChoice};
+pub use environment::{EnvConfig, config_from_env};
+pub use error::OpenError;
+pub use platform::Os;
+
+pub use pagequilt::{
+    Address, Block, Bytes, Capacity, CaptureId, Config, Contents, Error, Feature, GIB, GrowableId,
+    GrowableOptions, KIB, MIB, OutOfMemory, PoolId, PoolOptions, Request, Result, RouteId, Span,
+    StreamId, StreamOptions, TableName, Tag, Wait, config, hal, inspect,
+};
+pub use {pagequilt_hal_cuda as cuda, pagequilt_hal_hip as hip, pagequilt_hal_mock as mock};

@@ -1,0 +1,87 @@
+//! Pools whose memory comes from the program's own functions.
+
+use crate::config::Backing;
+use crate::hal::{self, DriverError, ErrorKind, StreamHandle};
+use crate::{Address, Allocator, PoolId, PoolOptions, Result};
+use parking_lot::Mutex;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+/// The program's own source of segments, which a pool caches, splits and merges. Neither function
+/// runs under a lock of the allocator.
+pub trait CustomBacking: Send + Sync + 'static {
+    /// Takes a segment, or returns `None` if there is no memory. `stream` is the requester's.
+    fn allocate(&self, bytes: u64, stream: Option<StreamHandle>) -> Option<Address>;
+
+    /// Gives back a segment that no queued work uses: exactly once, with the size it was taken with.
+    fn free(&self, at: Address, bytes: u64);
+}
+
+struct Entry {
+    backing: Arc<dyn CustomBacking>,
+    /// `None` until the pool has been created.
+    pool: Option<PoolId>,
+    segments: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Backings(Mutex<(u64, HashMap<u64, Entry>)>);
+
+impl Backings {
+    /// Counts a segment in or out, so that the backing is kept while it has any.
+    fn count(&self, key: u64, change: isize) -> Option<Arc<dyn CustomBacking>> {
+        let mut entries = self.0.lock();
+        let entry = entries.1.get_mut(&key)?;
+        entry.segments = entry.segments.wrapping_add_signed(change);
+        Some(entry.backing.clone())
+    }
+
+    pub(crate) fn allocate(
+        &self,
+        key: u64,
+        bytes: u64,
+        stream: Option<StreamHandle>,
+    ) -> hal::Result<Address> {
+        let failure = |kind| DriverError::new(kind, "CustomBacking::allocate", 0);
+        let backing = self.count(key, 1).ok_or(failure(ErrorKind::InvalidArgument))?;
+        backing.allocate(bytes, stream).ok_or_else(|| {
+            self.count(key, -1);
+            failure(ErrorKind::OutOfMemory)
+        })
+    }
+
+    pub(crate) fn free(&self, key: u64, at: Address, bytes: u64) {
+        if let Some(backing) = self.count(key, -1) {
+            backing.free(at, bytes);
+        }
+    }
+}
+
+impl Allocator {
+    /// Creates a pool whose segments come from `backing`, whatever backing `options` names.
+    pub fn create_custom_pool(
+        &self,
+        backing: impl CustomBacking,
+        options: PoolOptions,
+    ) -> Result<PoolId> {
+        let backings = &self.platform().backings.0;
+        let (key, ended) = {
+            let (last_key, entries) = &mut *backings.lock();
+            let released = |pool| self.pool_stats(pool).is_err();
+            let ended: Vec<_> = entries
+                .extract_if(|_, entry| entry.segments == 0 && entry.pool.is_some_and(released))
+                .collect();
+            *last_key += 1;
+            entries
+                .insert(*last_key, Entry { backing: Arc::new(backing), pool: None, segments: 0 });
+            (*last_key, ended)
+        };
+        drop(ended);
+        let pool = self.create_pool(options.backing(Backing::Custom(key)));
+        let entry = backings.lock().1.remove(&key);
+        if let (Ok(pool), Some(entry)) = (&pool, entry) {
+            backings.lock().1.insert(key, Entry { pool: Some(*pool), ..entry });
+        }
+        pool
+    }
+}

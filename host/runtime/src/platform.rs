@@ -1,0 +1,81 @@
+//! The platform of a program that has an operating system.
+
+use crate::custom::Backings;
+use crate::tables::Anonymous;
+use crate::{Address, Device, hal};
+use pagequilt::Platform;
+use pagequilt::platform::{Lock, Relax, SpinLock};
+use parking_lot::Mutex;
+use std::sync::Arc;
+
+pub(crate) type Hook = Arc<dyn Fn(&pagequilt::Allocator<Os>, u64) -> bool + Send + Sync>;
+
+/// The [`Platform`] of an [`Allocator`](crate::Allocator).
+pub struct Os {
+    device: Device,
+    pub(crate) hook: Mutex<Option<Hook>>,
+    pub(crate) backings: Backings,
+}
+
+impl Os {
+    pub(crate) fn new(device: Device) -> Self {
+        Self { device, hook: Mutex::default(), backings: Backings::default() }
+    }
+}
+
+impl Platform for Os {
+    type Device = Device;
+    type Storage = Anonymous;
+    type FastLock<T> = SpinLock<T, Yield>;
+    type SlowLock<T> = SleepLock<T>;
+
+    fn device(&self) -> &Device {
+        &self.device
+    }
+
+    fn reclaim(&self, allocator: &pagequilt::Allocator<Self>, bytes: u64) -> bool {
+        let hook = self.hook.lock().clone();
+        hook.is_some_and(|hook| hook(allocator, bytes))
+    }
+
+    fn allocate_custom(
+        &self,
+        key: u64,
+        bytes: u64,
+        stream: Option<hal::StreamHandle>,
+    ) -> hal::Result<Address> {
+        self.backings.allocate(key, bytes, stream)
+    }
+
+    fn free_custom(&self, key: u64, at: Address, bytes: u64) {
+        self.backings.free(key, at, bytes);
+    }
+}
+
+/// With more threads than cores, the lock's holder may be waiting for this thread's core.
+#[derive(Debug)]
+pub struct Yield;
+
+impl Relax for Yield {
+    fn relax() {
+        std::thread::yield_now();
+    }
+}
+
+/// Misses take tens of microseconds a page, so their waiters sleep.
+#[derive(Debug)]
+pub struct SleepLock<T>(Mutex<T>);
+
+impl<T> Lock<T> for SleepLock<T> {
+    fn new(value: T) -> Self {
+        Self(Mutex::new(value))
+    }
+
+    fn with<R>(&self, action: impl FnOnce(&mut T) -> R) -> R {
+        action(&mut self.0.lock())
+    }
+
+    fn try_with<R>(&self, action: impl FnOnce(&mut T) -> R) -> Option<R> {
+        self.0.try_lock().map(|mut value| action(&mut value))
+    }
+}
