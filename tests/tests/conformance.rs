@@ -17,13 +17,13 @@ fn suite_on(device: &MockDevice) -> Suite {
 
 /// Runs the suite with the mock's verdict after each case, and gives the cases that were skipped.
 fn conforms(device: &MockDevice) -> Vec<&'static str> {
-    let mut skipped = Vec::new();
+    let (mut skipped, mut faults) = (Vec::new(), Vec::new());
     for (case, outcome) in suite_on(device).run_all() {
         let name = case.name();
         match outcome {
             Outcome::Passed => {}
             Outcome::Skipped(_) => skipped.push(name),
-            Outcome::Failed(why) => panic!("{name} on {device:?}: {why}"),
+            Outcome::Failed(why) => faults.push(format!("{name}: {why}")),
         }
         let mut verdict = device.verdict();
         verdict.retain(|violation| {
@@ -35,9 +35,10 @@ fn conforms(device: &MockDevice) -> Vec<&'static str> {
                 );
             !(harmless && case.misuses_device())
         });
-        assert!(verdict.is_empty(), "{name} on {device:?}: {verdict:#?}");
+        faults.extend(verdict.first().map(|violation| format!("{name}: {violation}")));
         device.take_violations();
     }
+    assert!(faults.is_empty(), "on {device:?}: {faults:#?}");
     skipped
 }
 
@@ -51,7 +52,7 @@ fn every_profile_conforms_under_either_lag() {
         for (lag, seed) in [(Lag::Idle, 0), (Lag::Manual, 1)] {
             let settings = MockDevice::builder(profile).granularity(64 * KIB);
             let skipped = conforms(&settings.lag(lag).address_seed(seed).build());
-            let always_possible = ["streams/", "graphs/captured", "signals/", "probe/"];
+            let always_possible = ["streams/", "graphs/captured", "signals/", "arena/", "probe/"];
             let needless =
                 |name: &&str| always_possible.iter().any(|group| name.starts_with(group));
             assert!(!skipped.iter().any(needless), "{profile} skipped {skipped:?}");

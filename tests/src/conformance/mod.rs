@@ -1,4 +1,4 @@
-//! Checks that a device keeps the contract of [`pagequilt::hal`].
+//! Checks that a device keeps the contract of [`pagequilt::hal`], and that the allocator works on it.
 //!
 //! ```
 //! use pagequilt_hal_mock::{MockDevice, Profile};
@@ -20,7 +20,7 @@
 macro_rules! ensure {
     ($condition:expr, $($message:tt)+) => {
         if !$condition {
-            return Err($crate::conformance::rig::Stop::fail(format_args!($($message)+)));
+            return Err($crate::conformance::step::Stop::fail(format_args!($($message)+)));
         }
     };
 }
@@ -35,15 +35,18 @@ macro_rules! cases {
     };
 }
 
+mod allocator;
 mod hal;
 mod rig;
+mod step;
 
 use pagequilt::Address;
 use pagequilt::hal::Device;
-use rig::{Rig, Step, Stop};
+use rig::Rig;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use step::{Step, Stop};
 
 /// How a case ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -97,7 +100,7 @@ impl Case {
 
 /// Every case, in the order in which to run them.
 pub fn cases() -> impl Iterator<Item = &'static Case> {
-    hal::GROUPS.iter().chain([&hal::LAST]).copied().flatten()
+    hal::GROUPS.iter().chain(allocator::GROUPS).chain([&hal::LAST]).copied().flatten()
 }
 
 /// A device under test.

@@ -2,78 +2,18 @@
 //! back however it ends.
 
 use super::Suite;
+use super::step::{Step, Stop, filled, past, skip_if};
 use pagequilt::Address;
 use pagequilt::hal::{
-    self, Device, DeviceSet, DriverError, ErrorKind, FenceHandle, GraphHandle, HostHandle,
-    PageFlags, PageHandle, StreamHandle,
+    self, Device, DeviceSet, FenceHandle, GraphHandle, HostHandle, PageFlags, PageHandle,
+    StreamHandle,
 };
-use std::fmt::Display;
-use std::panic::{Location, resume_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread;
 use std::time::Duration;
 
 /// Long enough for the host to get well ahead of a stream.
 const LAG: Duration = Duration::from_millis(20);
-
-/// Why a case ended early.
-pub(super) enum Stop {
-    Skip(String),
-    Fail(String),
-}
-
-pub(super) type Step<T = ()> = Result<T, Stop>;
-
-impl Stop {
-    #[track_caller]
-    pub(super) fn fail(why: impl Display) -> Self {
-        let place = Location::caller();
-        let file = place.file().rsplit("conformance").next().unwrap_or_default();
-        Self::Fail(format!("{why} (conformance{file}:{})", place.line()))
-    }
-}
-
-impl From<DriverError> for Stop {
-    #[track_caller]
-    fn from(error: DriverError) -> Self {
-        Self::fail(error)
-    }
-}
-
-pub(super) fn skip_if(condition: bool, why: &str) -> Step {
-    if condition { Err(Stop::Skip(why.into())) } else { Ok(()) }
-}
-
-#[track_caller]
-pub(super) fn fails_with<T>(kind: ErrorKind, result: hal::Result<T>) -> Step {
-    match result {
-        Err(error) if error.kind() == kind => Ok(()),
-        Err(error) => Err(Stop::fail(format_args!("expected {kind:?}, but {error}"))),
-        Ok(_) => Err(Stop::fail(format_args!("expected {kind:?}, but the call succeeded"))),
-    }
-}
-
-#[track_caller]
-pub(super) fn refused<T>(result: hal::Result<T>) -> Step {
-    fails_with(ErrorKind::InvalidArgument, result)
-}
-
-pub(super) fn past(at: Address, bytes: u64) -> Address {
-    Address(at.0.wrapping_add(bytes))
-}
-
-/// Runs `there` on another thread while this one runs `here`.
-pub(super) fn beside<T: Send>(
-    there: impl FnOnce() -> Step<T> + Send,
-    here: impl FnOnce() -> Step,
-) -> Step<T> {
-    thread::scope(|scope| {
-        let other = scope.spawn(there);
-        let ours = here();
-        ours.and(other.join().unwrap_or_else(|panic| resume_unwind(panic)))
-    })
-}
 
 /// Something to give back.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -276,13 +216,4 @@ impl Rig {
     pub(super) fn expect_fill(&self, on: StreamHandle, at: Address, bytes: u64, word: u32) -> Step {
         self.expect_bytes(on, at, &filled(at, bytes, word))
     }
-}
-
-/// What a fill leaves in a range.
-pub(super) fn filled(at: Address, bytes: u64, word: u32) -> Vec<u8> {
-    let mut unit = word.to_le_bytes();
-    unit.rotate_left((at.0 % 4) as usize);
-    let mut all = unit.repeat(bytes.div_ceil(4) as usize);
-    all.truncate(bytes as usize);
-    all
 }

@@ -1,5 +1,6 @@
-use super::{OTHER_WORD, UNKNOWN_HANDLES, WORD};
-use crate::conformance::rig::{Held, Rig, Step, beside, refused};
+use super::UNKNOWN_HANDLES;
+use crate::conformance::rig::{Held, Rig};
+use crate::conformance::step::{OTHER_WORD, Step, WORD, beside, refused};
 use pagequilt::Address;
 use pagequilt::hal::{GraphHandle, StreamHandle};
 

@@ -1,5 +1,8 @@
-use super::{FOREIGN, OTHER_WORD, WORD, memory_comes_and_goes, too_much};
-use crate::conformance::rig::{Held, Rig, Step, fails_with, past, refused};
+use super::{FOREIGN, too_much};
+use crate::conformance::rig::{Held, Rig};
+use crate::conformance::step::{
+    OTHER_WORD, Step, WORD, fails_with, memory_comes_and_goes, past, refused,
+};
 use pagequilt::hal::{ErrorKind, StreamHandle};
 use pagequilt::{Address, MIB};
 

@@ -1,5 +1,5 @@
-use super::{OTHER_WORD, WORD};
-use crate::conformance::rig::{Rig, Step, beside, fails_with, past, refused};
+use crate::conformance::rig::Rig;
+use crate::conformance::step::{OTHER_WORD, Step, WORD, beside, fails_with, past, refused};
 use pagequilt::Address;
 use pagequilt::hal::{ErrorKind, StreamHandle};
 use std::thread;

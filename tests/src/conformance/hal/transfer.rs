@@ -1,5 +1,6 @@
-use super::{FOREIGN, OTHER_WORD, UNKNOWN_HANDLES, WORD};
-use crate::conformance::rig::{Held, Rig, Step, fails_with, filled, past, refused};
+use super::{FOREIGN, UNKNOWN_HANDLES};
+use crate::conformance::rig::{Held, Rig};
+use crate::conformance::step::{OTHER_WORD, Step, WORD, fails_with, filled, past, refused};
 use pagequilt::MIB;
 use pagequilt::hal::{ErrorKind, HostHandle, StreamHandle};
 

@@ -1,5 +1,8 @@
-use super::{FOREIGN, OTHER_WORD, UNKNOWN_HANDLES, WORD, memory_comes_and_goes, too_much};
-use crate::conformance::rig::{Held, Rig, Step, fails_with, past, refused, skip_if};
+use super::{FOREIGN, UNKNOWN_HANDLES, too_much};
+use crate::conformance::rig::{Held, Rig};
+use crate::conformance::step::{
+    OTHER_WORD, Step, WORD, fails_with, memory_comes_and_goes, past, refused, skip_if,
+};
 use pagequilt::hal::{ErrorKind, PageFlags, PageHandle, Quirks};
 use pagequilt::{Address, MIB};
 
