@@ -76,6 +76,15 @@ impl Profile {
         }
     }
 
+    /// Whether a capture hides its stream's earlier fences, as on ROCm: one that has not been seen
+    /// to pass reads as not passed, and a host wait for it fails. The capture stays intact.
+    pub fn capture_hides_fences(self) -> bool {
+        matches!(
+            self,
+            Self::Hip61 | Self::Hip62 | Self::Hip640 | Self::Hip70 | Self::Hip72 | Self::Gfx1201
+        )
+    }
+
     /// Whether the device has plain and stream-ordered allocation.
     pub fn has_allocator(self) -> bool {
         self != Self::Arena

@@ -1,7 +1,7 @@
 use crate::driver::Driver;
 use crate::model::{Effect, Point};
 use crate::{Call, MockDevice};
-use pagequilt::hal::{FenceHandle, Result, StreamHandle, Streams};
+use pagequilt::hal::{ErrorKind, FenceHandle, Result, StreamHandle, Streams};
 use std::sync::Arc;
 
 impl Driver<'_> {
@@ -50,7 +50,7 @@ impl Streams for MockDevice {
     fn fence_passed(&self, fence: FenceHandle) -> Result<bool> {
         let mut driver = self.enter(Call::FencePassed)?;
         let point = driver.fence(fence)?;
-        Ok(driver.world.observe(&point))
+        Ok(!driver.world.is_hidden(&point) && driver.world.observe(&point))
     }
 
     fn wait_on_device(&self, stream: StreamHandle, fence: FenceHandle) -> Result<()> {
@@ -64,6 +64,9 @@ impl Streams for MockDevice {
     fn wait_on_host(&self, fence: FenceHandle) -> Result<()> {
         let mut driver = self.enter(Call::WaitOnHost)?;
         let point = driver.fence(fence)?;
+        if driver.world.is_hidden(&point) {
+            return Err(driver.error(ErrorKind::Capture));
+        }
         driver.wait_for(&point).map(drop)
     }
 

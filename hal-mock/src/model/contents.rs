@@ -26,8 +26,14 @@ impl Pattern {
     }
 
     pub(crate) fn copy_to(&self, offset: u64, out: &mut [u8]) {
-        for (byte, offset) in out.iter_mut().zip(offset..) {
-            *byte = self.byte(offset);
+        match self {
+            Self::Word(_) => {
+                let unit = [0, 1, 2, 3].map(|index| self.byte(offset + index));
+                out.copy_from_slice(&unit.repeat(out.len().div_ceil(4))[..out.len()]);
+            }
+            Self::Bytes { data, origin } => {
+                out.copy_from_slice(&data[offset.wrapping_sub(*origin) as usize..][..out.len()]);
+            }
         }
     }
 

@@ -5,7 +5,7 @@ use super::{Effect, Slot, Stamp, Work, World};
 use crate::Lag;
 use pagequilt::hal::StreamHandle;
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::ThreadId;
 use std::time::Instant;
@@ -13,6 +13,8 @@ use std::time::Instant;
 #[derive(Default)]
 pub(crate) struct Stream {
     pub(crate) owner: usize,
+    /// Tickets up to this one belong to earlier streams in its slot.
+    born_after: u64,
     /// Its handles.
     pub(crate) holders: u64,
     pub(crate) queue: VecDeque<Operation>,
@@ -52,6 +54,7 @@ pub(crate) struct Point {
     pub(crate) ticket: u64,
     /// Set when the stream gets there.
     pub(crate) reached: OnceLock<Clock>,
+    observed: AtomicBool,
 }
 
 /// Why a stream cannot go on.
@@ -62,7 +65,7 @@ pub(crate) enum Stall {
 
 impl World {
     pub(crate) fn new_stream(&mut self, owner: usize) -> Slot {
-        let fresh = Stream { owner, ..Stream::default() };
+        let fresh = Stream { owner, born_after: self.last_ticket, ..Stream::default() };
         // Reusing slots keeps clocks short. It is sound once the host has seen all of the old
         // stream's work end, as the new stream's work is then ordered after it.
         let spent = self.streams.iter().enumerate().position(|(slot, stream)| {
@@ -115,7 +118,8 @@ impl World {
 
     pub(crate) fn mark(&mut self, slot: Slot) -> Arc<Point> {
         let ticket = self.next_stamp(slot).ticket;
-        let point = Arc::new(Point { slot, ticket, reached: OnceLock::new() });
+        let point =
+            Arc::new(Point { slot, ticket, reached: OnceLock::new(), observed: false.into() });
         self.enqueue(slot, Effect::Mark(point.clone()));
         point
     }
@@ -123,9 +127,20 @@ impl World {
     /// Whether the point has been reached. If so, the host now knows.
     pub(crate) fn observe(&mut self, point: &Point) -> bool {
         let Some(clock) = point.reached.get() else { return false };
-        self.host.join(clock);
-        self.host_version += 1;
+        if !point.observed.swap(true, Ordering::Relaxed) {
+            self.host.join(clock);
+            self.host_version += 1;
+        }
         true
+    }
+
+    /// See [`Profile::capture_hides_fences`](crate::Profile::capture_hides_fences).
+    pub(crate) fn is_hidden(&self, point: &Point) -> bool {
+        let stream = &self.streams[point.slot];
+        self.settings.profile.capture_hides_fences()
+            && stream.capture.is_some()
+            && point.ticket > stream.born_after
+            && !point.observed.load(Ordering::Relaxed)
     }
 
     /// Under [`Lag::Idle`], runs all that can run.

@@ -84,3 +84,17 @@ fn a_capture_ends_on_the_thread_that_began_it() {
     assert!(rig.gpu.end_capture(rig.a).is_err());
     rig.expect(&[BrokenCapture]);
 }
+
+#[test]
+fn on_rocm_a_capture_hides_its_streams_unseen_fences() {
+    let rig @ Rig { gpu, a, b, .. } = &Rig::new(Profile::Hip70, Lag::Idle);
+    let [seen, unseen, elsewhere] = [a, a, b].map(|stream| gpu.record_fence(*stream).unwrap());
+    let passed = || [seen, unseen, elsewhere].map(|fence| gpu.fence_passed(fence).unwrap());
+    gpu.wait_on_host(seen).unwrap();
+    gpu.begin_capture(*a).unwrap();
+    assert_eq!(passed(), [true, false, true]);
+    assert_eq!(error_of(gpu.wait_on_host(unseen)), Some(ErrorKind::Capture));
+    gpu.end_capture(*a).unwrap();
+    assert_eq!(passed(), [true; 3]);
+    rig.expect(&[]);
+}
