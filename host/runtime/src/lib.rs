@@ -20,6 +20,7 @@ mod device;
 mod environment;
 mod error;
 mod platform;
+pub mod save;
 mod tables;
 
 pub use allocator::{Allocator, Builder};

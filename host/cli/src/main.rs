@@ -1,0 +1,34 @@
+//! The `pagequilt` command.
+#![forbid(unsafe_code)]
+
+mod args;
+mod compare;
+mod device;
+mod doctor;
+mod error;
+mod progress;
+mod replay;
+mod report;
+mod settings;
+mod source;
+mod text;
+
+use args::Command;
+use clap::Parser;
+use error::Error;
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let result = match Command::parse() {
+        Command::Replay(args) => replay::command(&args),
+        Command::Compare(args) => compare::command(&args),
+        Command::Doctor(args) => doctor::command(&args),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            text::warn(&error);
+            error.exit_code()
+        }
+    }
+}

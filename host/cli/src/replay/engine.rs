@@ -1,0 +1,274 @@
+//! Running a trace through the allocator.
+//!
+//! The clock runs over stretches of events that hold nothing but the allocator's calls. A stretch
+//! ends wherever something else must happen: a wait, queued work, or a sample for the report.
+
+use super::workload::Workload;
+use super::{Failure, Outcome, Setup};
+use crate::Error;
+use crate::args::Lag;
+use crate::device;
+use crate::progress::Progress;
+use pagequilt::config::CrossStream;
+use pagequilt::hal::StreamHandle;
+use pagequilt::{Block, Capacity, StreamId};
+use pagequilt_files::Trace;
+use pagequilt_files::trace::Event;
+use pagequilt_runtime::{Allocator, Builder, Device, save};
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+/// The longest stretch, so that the progress bar moves.
+const LONGEST_STRETCH: usize = 1 << 16;
+/// About how often the report samples the bytes held.
+const SAMPLES: usize = 2000;
+
+/// The index of the event that failed, and why.
+type Stop = (usize, Box<pagequilt::Error>);
+
+/// An error is one of setting up. What goes wrong in the run itself is in the outcome.
+pub(crate) fn run(
+    trace: &Trace,
+    device: &Device,
+    setup: &Setup,
+    progress: Option<&Progress>,
+) -> Result<Outcome, Error> {
+    let builder = Allocator::builder().config(setup.settings.config.clone());
+    let allocator = builder.capacity(capacity(trace)).build(device.clone())?;
+    allocator.record_history(setup.record);
+    let ops = trace.events().iter().filter(|event| is_call(event)).count();
+    let mut outcome = Outcome { device_name: device::name(device), ops, ..Outcome::default() };
+    let mut replay = Replay::new(&allocator, trace, setup)?;
+    for pass in 0..setup.passes {
+        let mut first = (pass == 0).then_some(&mut outcome);
+        let time = replay.pass(first.as_deref_mut(), progress);
+        if let Some(outcome) = first {
+            replay.note_totals(outcome);
+        }
+        outcome.violations.extend(allocator.check().err().map(|broken| broken.to_string()));
+        let cleared =
+            replay.clear().map_err(|cause| (trace.events().len().saturating_sub(1), cause.into()));
+        match time.and_then(|time| cleared.map(|()| time)) {
+            Ok(time) => outcome.times.push(time),
+            Err((index, cause)) => {
+                outcome.failure = Some(Failure { index, pass, cause });
+                break;
+            }
+        }
+    }
+    drop(replay);
+    drop(allocator);
+    outcome.violations.extend(device::violations(device, setup.verify));
+    Ok(outcome)
+}
+
+/// The usual tables, or larger ones for a trace with more blocks or streams than they hold.
+fn capacity(trace: &Trace) -> Capacity {
+    let [blocks, streams] =
+        [trace.slots(), trace.streams()].map(|n| n.try_into().unwrap_or(u32::MAX));
+    let (mut capacity, needed) =
+        (Builder::default_capacity(), Capacity::for_budget(1 << 40, blocks, streams));
+    capacity.blocks = capacity.blocks.max(needed.blocks);
+    capacity.streams = capacity.streams.max(needed.streams);
+    capacity.free_lists = capacity.free_lists.max(needed.free_lists);
+    capacity.holds = capacity.holds.max(needed.holds);
+    capacity
+}
+
+fn is_call(event: &Event) -> bool {
+    !matches!(event, Event::Sync { .. } | Event::Step)
+}
+
+struct Replay<'a> {
+    allocator: &'a Allocator,
+    trace: &'a Trace,
+    setup: &'a Setup,
+    streams: Vec<StreamId>,
+    handles: Vec<StreamHandle>,
+    blocks: Vec<Option<Block>>,
+    workload: Option<Workload<'a>>,
+    stretches: Vec<Range<usize>>,
+    /// What timing a stretch of no events gives.
+    clock_cost: Duration,
+}
+
+impl<'a> Replay<'a> {
+    fn new(
+        allocator: &'a Allocator,
+        trace: &'a Trace,
+        setup: &'a Setup,
+    ) -> pagequilt::Result<Self> {
+        let streams = (0..trace.streams()).map(|_| allocator.create_stream());
+        let streams = streams.collect::<Result<Vec<_>, _>>()?;
+        let handles = streams.iter().map(|&stream| allocator.stream_handle(stream));
+        // A lagging stream that another waits for runs when that one does, which frees memory. So
+        // the waits of `use` rows are queued without `verify` too, and the figures stay the same.
+        let device = allocator.device();
+        let has_work = setup.verify || (setup.lag == Lag::Step && device::is_mock(device));
+        let workload = has_work.then(|| Workload::new(device, trace, setup.verify)).transpose()?;
+        Ok(Self {
+            allocator,
+            trace,
+            setup,
+            handles: handles.collect::<Result<_, _>>()?,
+            streams,
+            blocks: (0..trace.slots()).map(|_| None).collect(),
+            stretches: stretches(trace, workload.as_ref(), setup.sample),
+            workload,
+            clock_cost: (0..100).map(|_| Instant::now().elapsed()).min().unwrap_or_default(),
+        })
+    }
+
+    /// Gives the time spent in the allocator's calls. Only the first pass has an outcome to fill.
+    fn pass(
+        &mut self,
+        mut outcome: Option<&mut Outcome>,
+        progress: Option<&Progress>,
+    ) -> Result<Duration, Stop> {
+        let mut time = Duration::ZERO;
+        for stretch in 0..self.stretches.len() {
+            let Range { start, end } = self.stretches[stretch].clone();
+            let events = &self.trace.events()[start..end];
+            self.before(events[0]).map_err(|cause| (start, cause.into()))?;
+            if is_call(&events[0]) {
+                let clock = Instant::now();
+                self.call(events).map_err(|(offset, cause)| (start + offset, cause))?;
+                time += clock.elapsed().saturating_sub(self.clock_cost);
+            }
+            self.after(start, events[0]).map_err(|cause| (start, cause.into()))?;
+            if let Some(outcome) = outcome.as_deref_mut() {
+                self.note_stretch(outcome, events[0], end);
+            }
+            progress.inspect(|progress| progress.advance(events.len() as u64));
+        }
+        Ok(time)
+    }
+
+    /// The timed loop.
+    #[inline(never)]
+    fn call(&mut self, events: &[Event]) -> Result<(), Stop> {
+        let (allocator, streams, blocks) =
+            (self.allocator, &self.streams[..], &mut self.blocks[..]);
+        for (offset, &event) in events.iter().enumerate() {
+            let stop = |cause| (offset, Box::new(cause));
+            match event {
+                Event::Alloc { slot, bytes, stream } => {
+                    let block =
+                        allocator.allocate(bytes, streams[usize::from(stream)]).map_err(stop)?;
+                    blocks[slot as usize] = Some(block);
+                }
+                Event::Free { slot } => {
+                    if let Some(block) = blocks[slot as usize].take() {
+                        allocator.free(block).map_err(stop)?;
+                    }
+                }
+                Event::Use { slot, stream } => {
+                    if let Some(block) = &blocks[slot as usize] {
+                        allocator
+                            .record_stream(block, streams[usize::from(stream)])
+                            .map_err(stop)?;
+                    }
+                }
+                Event::Sync { .. } | Event::Step => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// What the job itself does before the allocator hears of an event.
+    fn before(&mut self, event: Event) -> pagequilt::Result<()> {
+        let handle = |stream: u16| self.handles[usize::from(stream)];
+        match (event, &mut self.workload) {
+            (Event::Free { slot }, Some(work)) => work.before_free(slot as usize)?,
+            (Event::Use { slot, stream }, Some(work)) => {
+                work.before_use(slot as usize, handle(stream))?
+            }
+            (Event::Sync { stream }, _) => {
+                self.allocator.device().streams().synchronize_stream(handle(stream))?
+            }
+            (Event::Step, _) => self.synchronize()?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn after(&mut self, index: usize, event: Event) -> pagequilt::Result<()> {
+        if let (Event::Alloc { slot, stream, .. }, Some(work)) = (event, &mut self.workload)
+            && let Some(block) = &self.blocks[slot as usize]
+            && work.attends(index)
+        {
+            let range = (block.address(), block.size());
+            work.after_alloc(index, slot as usize, range, self.handles[usize::from(stream)])?;
+        }
+        Ok(())
+    }
+
+    /// A job waits for the device without telling its allocator, unless that is the only way in
+    /// which memory passes between its streams.
+    fn synchronize(&self) -> pagequilt::Result<()> {
+        if self.setup.settings.config.cross_stream == CrossStream::Never {
+            self.allocator.synchronize()
+        } else {
+            Ok(self.allocator.device().streams().synchronize_device()?)
+        }
+    }
+
+    /// Frees what a pass left live, and lets the device catch up.
+    fn clear(&mut self) -> pagequilt::Result<()> {
+        for slot in 0..self.blocks.len() {
+            if let Some(block) = self.blocks[slot].take() {
+                self.before(Event::Free { slot: slot as u32 })?;
+                self.allocator.free(block)?;
+            }
+        }
+        self.synchronize()
+    }
+
+    fn note_stretch(&self, outcome: &mut Outcome, first: Event, passed: usize) {
+        if first == Event::Step {
+            outcome.moves_by_step.push(self.allocator.stats().page_moves);
+        }
+        if self.setup.sample {
+            let held = device::held_bytes(self.allocator.device());
+            match &mut outcome.reserved[..] {
+                [.., (until, bytes)] if *bytes == held => *until = passed,
+                _ => outcome.reserved.push((passed, held)),
+            }
+            if passed == self.trace.peak_events() {
+                outcome.at_peak = Some(save::snapshot(self.allocator).segments);
+            }
+        }
+    }
+
+    fn note_totals(&self, outcome: &mut Outcome) {
+        let stats = self.allocator.stats();
+        outcome.peak_reserved_bytes = self.allocator.device().peak_held_bytes().unwrap_or(0);
+        outcome.page_moves = stats.page_moves;
+        (outcome.host_waits, outcome.device_waits) = (stats.host_waits, stats.device_waits);
+        if self.setup.record {
+            let mut snapshot = save::snapshot(self.allocator);
+            snapshot.settings.clone_from(&self.setup.settings.text);
+            outcome.snapshot = Some(snapshot);
+            self.allocator.record_history(false);
+        }
+    }
+}
+
+/// Cuts the trace up. A wait, and an event that brings work, is a stretch of its own.
+fn stretches(trace: &Trace, workload: Option<&Workload>, sample: bool) -> Vec<Range<usize>> {
+    let events = trace.events();
+    let longest =
+        if sample { events.len().div_ceil(SAMPLES).min(LONGEST_STRETCH) } else { LONGEST_STRETCH };
+    let alone =
+        |index: usize| !is_call(&events[index]) || workload.is_some_and(|work| work.attends(index));
+    let (mut stretches, mut start) = (Vec::new(), 0);
+    for end in 1..=events.len() {
+        let at_peak = sample && end == trace.peak_events();
+        if end == events.len() || end - start == longest || at_peak || alone(end - 1) || alone(end)
+        {
+            stretches.push(start..end);
+            start = end;
+        }
+    }
+    stretches
+}
