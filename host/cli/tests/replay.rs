@@ -33,9 +33,11 @@ fn people_get_a_summary_that_names_the_device() {
 fn a_lagging_stream_keeps_its_memory_until_the_trace_waits() {
     let reserved = |wait: &str, lag| {
         let path = trace(&format!("alloc,1,64M,0 free,1,, {wait} alloc,2,64M,1"));
-        number(&replay(&path, &["--lag", lag, "--verify"]).json(), "peak_reserved_bytes") / MIB
+        number(&replay(&path, &["--lag", lag]).json(), "peak_reserved_bytes") / MIB
     };
     assert_eq!((reserved("", "idle"), reserved("", "step")), (64, 128));
+    assert_eq!((reserved("sync,,,0", "step"), reserved("step,,,", "step")), (64, 64));
+    assert_eq!(reserved("sync,,,0 alloc,3,64M,0 free,3,,", "step"), 128);
 }
 
 #[test]

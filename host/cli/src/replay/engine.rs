@@ -3,6 +3,7 @@
 //! The clock runs over stretches of events that hold nothing but the allocator's calls. A stretch
 //! ends wherever something else must happen: a wait, queued work, or a sample for the report.
 
+use super::lag::IdleFencesPass;
 use super::workload::Workload;
 use super::{Failure, Outcome, Setup};
 use crate::Error;
@@ -87,6 +88,7 @@ struct Replay<'a> {
     handles: Vec<StreamHandle>,
     blocks: Vec<Option<Block>>,
     workload: Option<Workload<'a>>,
+    _lag: Option<IdleFencesPass>,
     stretches: Vec<Range<usize>>,
     /// What timing a stretch of no events gives.
     clock_cost: Duration,
@@ -101,20 +103,26 @@ impl<'a> Replay<'a> {
         let streams = (0..trace.streams()).map(|_| allocator.create_stream());
         let streams = streams.collect::<Result<Vec<_>, _>>()?;
         let handles = streams.iter().map(|&stream| allocator.stream_handle(stream));
-        // A lagging stream that another waits for runs when that one does, which frees memory. So
-        // the waits of `use` rows are queued without `verify` too, and the figures stay the same.
+        let handles = handles.collect::<Result<Vec<_>, _>>()?;
         let device = allocator.device();
-        let has_work = setup.verify || (setup.lag == Lag::Step && device::is_mock(device));
+        let lag = match device {
+            Device::Mock(mock) if setup.lag == Lag::Step => {
+                Some(IdleFencesPass::install(mock, handles.clone()))
+            }
+            _ => None,
+        };
+        let has_work = setup.verify || lag.is_some();
         let workload = has_work.then(|| Workload::new(device, trace, setup.verify)).transpose()?;
         Ok(Self {
             allocator,
             trace,
             setup,
-            handles: handles.collect::<Result<_, _>>()?,
+            handles,
             streams,
             blocks: (0..trace.slots()).map(|_| None).collect(),
-            stretches: stretches(trace, workload.as_ref(), setup.sample),
+            stretches: stretches(trace, has_work, setup.sample),
             workload,
+            _lag: lag,
             clock_cost: (0..100).map(|_| Instant::now().elapsed()).min().unwrap_or_default(),
         })
     }
@@ -195,10 +203,8 @@ impl<'a> Replay<'a> {
     fn after(&mut self, index: usize, event: Event) -> pagequilt::Result<()> {
         if let (Event::Alloc { slot, stream, .. }, Some(work)) = (event, &mut self.workload)
             && let Some(block) = &self.blocks[slot as usize]
-            && work.attends(index)
         {
-            let range = (block.address(), block.size());
-            work.after_alloc(index, slot as usize, range, self.handles[usize::from(stream)])?;
+            work.after_alloc(index, slot as usize, block, self.handles[usize::from(stream)])?;
         }
         Ok(())
     }
@@ -254,18 +260,18 @@ impl<'a> Replay<'a> {
     }
 }
 
-/// Cuts the trace up. A wait, and an event that brings work, is a stretch of its own.
-fn stretches(trace: &Trace, workload: Option<&Workload>, sample: bool) -> Vec<Range<usize>> {
+/// Cuts the trace up. A wait is a stretch of its own, and so is every event if each brings work.
+fn stretches(trace: &Trace, has_work: bool, sample: bool) -> Vec<Range<usize>> {
     let events = trace.events();
-    let longest =
-        if sample { events.len().div_ceil(SAMPLES).min(LONGEST_STRETCH) } else { LONGEST_STRETCH };
-    let alone =
-        |index: usize| !is_call(&events[index]) || workload.is_some_and(|work| work.attends(index));
+    let longest = match (has_work, sample) {
+        (true, _) => 1,
+        (_, true) => events.len().div_ceil(SAMPLES).min(LONGEST_STRETCH),
+        _ => LONGEST_STRETCH,
+    };
     let (mut stretches, mut start) = (Vec::new(), 0);
     for end in 1..=events.len() {
-        let at_peak = sample && end == trace.peak_events();
-        if end == events.len() || end - start == longest || at_peak || alone(end - 1) || alone(end)
-        {
+        let goes_on = is_call(&events[end - 1]) && events.get(end).is_some_and(is_call);
+        if !goes_on || end - start == longest || (sample && end == trace.peak_events()) {
             stretches.push(start..end);
             start = end;
         }

@@ -1,6 +1,7 @@
 //! `pagequilt replay`.
 
 mod engine;
+mod lag;
 mod summary;
 mod workload;
 
