@@ -3,7 +3,7 @@
 use crate::MIB;
 use crate::books::{self, MAX_BYTES};
 use crate::platform::TABLE_ALIGNMENT;
-use crate::work::MappingSlot;
+use crate::work::{ImportSlot, MappingSlot, MirrorSlot};
 use core::fmt;
 
 /// How many of each thing an allocator can keep track of. A full table is an error that names it.
@@ -33,6 +33,8 @@ pub struct Capacity {
     pub holds: u32,
     /// Pools, the default one included.
     pub pools: u32,
+    /// Blocks imported from other processes. Their pages take slots of `mappings` too.
+    pub imports: u32,
     /// Events in the history ring.
     pub history: u32,
     /// The largest block or region.
@@ -53,6 +55,7 @@ impl Capacity {
             free_lists: narrow(books::CLASSES as u64 * (streams as u64 + 2)),
             holds: if streams > 1 { narrow(2 * live) } else { 0 },
             pools: 1,
+            imports: 0,
             history: 0,
             largest_bytes: budget_bytes.saturating_mul(8).saturating_add(32 * MIB),
         }
@@ -87,6 +90,8 @@ impl Capacity {
             table::<books::HoldSlot>(slots(self.holds)),
             table::<books::PoolSlot>(slots(self.pools)),
             table::<books::ZoneSlot>(slots(self.zones())),
+            table::<ImportSlot>(slots(self.imports)),
+            table::<MirrorSlot>(slots(self.imports)),
             table::<books::EventSlot>(self.history as usize),
         ];
         let (mut total, mut at) = (0usize, 0);
@@ -142,6 +147,8 @@ pub enum TableName {
     Holds,
     /// [`Capacity::pools`].
     Pools,
+    /// [`Capacity::imports`].
+    Imports,
     /// Size classes, which end at [`Capacity::largest_bytes`].
     SizeClasses,
     /// Routes and captures: 32 of each can be open at once.
@@ -160,6 +167,7 @@ impl fmt::Display for TableName {
             Self::FreeLists => "free lists",
             Self::Holds => "holds",
             Self::Pools => "pools",
+            Self::Imports => "imports",
             Self::SizeClasses => "size classes",
             Self::Scopes => "routes and captures",
             Self::Storage => "tables",

@@ -67,3 +67,11 @@ checked_id!(
     /// A buffer that grows and shrinks at a fixed address.
     GrowableId, "growable buffer"
 );
+checked_id!(
+    /// What keeps a block's memory in place for another device or process.
+    LeaseId, "lease"
+);
+checked_id!(
+    /// Another process's block, mapped in this one.
+    ImportId, "import"
+);

@@ -25,6 +25,7 @@ pub mod inspect;
 mod options;
 pub mod platform;
 mod request;
+pub mod share;
 mod units;
 
 // Each layer uses only those before it: bookkeeping, then device work, then the front.

@@ -76,6 +76,7 @@ impl<P: Platform> Allocator<P> {
     /// Checks every invariant of the books and the page table. It is slow, and meant for tests.
     pub fn check(&self) -> Result<(), Corruption> {
         self.work(|work| {
+            work.check_imports()?;
             work.heap(|heap| heap.check().and_then(|()| check_pages(heap, &work.shop.mappings)))
         })
     }

@@ -8,6 +8,7 @@ mod ladder;
 mod pause;
 mod pools;
 mod reclaim;
+mod share;
 mod streams;
 
 pub use pause::Contents;
@@ -75,9 +76,11 @@ impl<P: Platform> Allocator<P> {
         }
         let mut heap = Heap::new(config, facts, capacity, &mut storage)?;
         let options = PoolOptions::default().backing(config.backing);
+        let options = if config.shareable { options.shareable() } else { options };
         add_pool(&mut heap, device, &options, config.guard)?;
         let mappings = Mappings::new(&mut storage, capacity.mappings)?;
-        let shop = Workshop { mappings, service_stream: None, overrun: None };
+        let imports = work::Imports::new(&mut storage, capacity.imports)?;
+        let shop = Workshop { mappings, imports, service_stream: None, overrun: None };
         Ok(Self { books: Lock::new(heap), shop: Lock::new(shop), platform })
     }
 

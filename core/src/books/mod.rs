@@ -24,6 +24,7 @@ mod pools;
 mod regions;
 mod report;
 mod routes;
+mod share;
 mod shelves;
 mod streams;
 pub(crate) mod table;

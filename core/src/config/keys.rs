@@ -39,6 +39,7 @@ keys! {
     Limit "limit" "a size such as 8GiB, or a share of the device from 0% to 100%";
     DoubleMap "double_map" FLAG;
     Guard "guard" FLAG;
+    Shareable "shareable" FLAG;
     Backend "backend" "native, cudaMallocAsync or hipMallocAsync";
     ExpandableSegments "expandable_segments" FLAG;
     LargeSegmentSize "large_segment_size_mb" "a whole number of MiB from 11 to 1048576";

@@ -94,6 +94,9 @@ pub struct Config {
     pub double_map: bool,
     /// Whether each block gets its own pages and an unmapped one after them, to catch overruns.
     pub guard: bool,
+    /// Whether the default pool is [shareable](crate::PoolOptions::shareable). Its pages then never
+    /// move, so a job holds more memory.
+    pub shareable: bool,
     /// The plain segment that serves requests between 1 and 10 MiB.
     pub large_segment_size: u64,
     /// Plain blocks of this size or more are not split.
@@ -119,6 +122,7 @@ impl Default for Config {
             quantum: 512,
             double_map: true,
             guard: false,
+            shareable: false,
             large_segment_size: 20 * MIB,
             max_split_size: u64::MAX,
             max_non_split_rounding: 20 * MIB,

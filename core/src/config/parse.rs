@@ -127,6 +127,7 @@ impl Draft {
             Key::Limit => config.limit = limit(value)?,
             Key::DoubleMap => config.double_map = flag(value)?,
             Key::Guard => config.guard = flag(value)?,
+            Key::Shareable => config.shareable = flag(value)?,
             Key::Backend => self.ordered = Some(backend_is_ordered(value)?),
             Key::ExpandableSegments => self.expandable = Some(flag(value)?),
             Key::LargeSegmentSize => {

@@ -17,7 +17,7 @@ fn message(text: &str) -> String {
 fn every_key_sets_its_field() {
     let config = parse(
         "slack:0.05,cross_stream:never,small_page_size:4MiB,large_page_size:32MiB,quantum:256,\
-         limit:8GiB,double_map:False,guard:True,expandable_segments:False,\
+         limit:8GiB,double_map:False,guard:True,shareable:True,expandable_segments:False,\
          large_segment_size_mb:32,max_split_size_mb:128,max_non_split_rounding_mb:64,\
          roundup_power2_divisions:4,garbage_collection_threshold:0.6",
     );
@@ -31,6 +31,7 @@ fn every_key_sets_its_field() {
         quantum: 256,
         double_map: false,
         guard: true,
+        shareable: true,
         large_segment_size: 32 * MIB,
         max_split_size: 128 * MIB,
         max_non_split_rounding: 64 * MIB,

@@ -67,6 +67,14 @@ pub enum Error {
     UnknownCapture,
     /// The growable buffer was freed, or belongs to another allocator.
     UnknownGrowable,
+    /// The lease has ended, or belongs to another allocator.
+    UnknownLease,
+    /// The import was released, or belongs to another allocator.
+    UnknownImport,
+    /// The pool was not made [shareable](crate::PoolOptions::shareable).
+    NotShareable,
+    /// A [layout](crate::share::Layout) or a page number does not describe the shared block.
+    BadLayout,
     /// The default pool cannot be released, captured into or restored.
     DefaultPool,
     /// The pool is paused.
@@ -185,6 +193,10 @@ impl fmt::Display for Error {
             Self::UnknownRoute => f.write_str("the route has already ended"),
             Self::UnknownCapture => f.write_str("the capture has already ended"),
             Self::UnknownGrowable => f.write_str("the buffer is freed or another allocator's"),
+            Self::UnknownLease => f.write_str("the lease has ended or is another allocator's"),
+            Self::UnknownImport => f.write_str("the import is released or another allocator's"),
+            Self::NotShareable => f.write_str("only a pool that was made shareable can export"),
+            Self::BadLayout => f.write_str("the layout or page number does not fit the block"),
             Self::DefaultPool => f.write_str("this needs a pool other than the default one"),
             Self::PoolPaused => f.write_str("the pool is paused: resume it first"),
             Self::PoolBusy => f.write_str("the pool is being paused or resumed, or is leased"),

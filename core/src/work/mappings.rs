@@ -30,7 +30,8 @@ pub(crate) struct MappingSlot {
     pub(crate) small: bool,
     /// Another process's, and so not counted.
     pub(crate) imported: bool,
-    padding: [u8; 4],
+    /// If imported: how many imports lie in it.
+    pub(crate) users: u32,
 }
 
 static_assertions::assert_eq_size!(MappingSlot, [u8; 48]);

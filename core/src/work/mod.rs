@@ -11,12 +11,14 @@ mod pages;
 mod pause;
 mod release;
 mod segments;
+mod share;
 
 pub(crate) use mappings::{MappingSlot, Mappings};
 pub(crate) use miss::{Attempt, Shortage, Step, Target};
 pub(crate) use pages::pages_of;
 pub(crate) use release::twice;
 pub(crate) use segments::CustomSegment;
+pub(crate) use share::{ImportSlot, Imports, MirrorSlot};
 
 use crate::books::Heap;
 use crate::hal::{self, Device, ErrorKind, StreamHandle, Streams, VirtualMemory};
@@ -28,6 +30,7 @@ pub(crate) type Books<P> = <P as Platform>::FastLock<Heap<<P as Platform>::Stora
 /// What the slow lock guards.
 pub(crate) struct Workshop<S: Storage> {
     pub(crate) mappings: Mappings<S>,
+    pub(crate) imports: Imports<S>,
     /// For the allocator's own copies and frees; created on first use.
     pub(crate) service_stream: Option<StreamHandle>,
     /// A guarded block and a byte beside it that was overwritten, for the next free to report.

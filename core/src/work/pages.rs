@@ -1,4 +1,4 @@
-//! The one mapping routine, and its inverse. Growth, moves and resuming all come here.
+//! The one mapping routine, and its inverse. Growth, moves, resuming and imports all come here.
 
 use super::Work;
 use super::mappings::MappingIx;
@@ -14,6 +14,8 @@ pub(crate) enum Source {
     Create,
     /// The page that is mapped at this address.
     Move(u64),
+    /// Another process's page.
+    Import(crate::hal::OsHandle),
 }
 
 /// What the pages of a run have in common.
@@ -86,6 +88,12 @@ impl<P: Platform> Work<'_, P> {
                 self.heap(|heap| heap.tally.add_segment(spec.small, spec.bytes, u64::MAX));
                 let mapping = self.shop.mappings.add_page(page, spec.bytes);
                 self.shop.mappings.table[mapping].small = spec.small;
+                Ok(mapping)
+            }
+            Source::Import(descriptor) => {
+                let page = self.heed(self.sharing()?.import_page(descriptor, spec.bytes))?;
+                let mapping = self.shop.mappings.add_page(page, spec.bytes);
+                self.shop.mappings.table[mapping].imported = true;
                 Ok(mapping)
             }
             Source::Move(from) => {

@@ -67,7 +67,7 @@ impl<P: Platform> Work<'_, P> {
 
     /// Tries again whatever an earlier failure left behind, and frees empty regions.
     pub(crate) fn release_leftovers(&mut self) -> Result<()> {
-        let mut outcome = self.sweep();
+        let mut outcome = self.sweep().and(self.clear_import_litter());
         for mapping in self.shop.mappings.table.indices() {
             if !self.shop.mappings.has_unmapped_pages() {
                 break;
@@ -124,6 +124,7 @@ impl<P: Platform> Work<'_, P> {
                 let _ = twice(|| self.let_go(mapping));
             }
         }
+        self.close_all_mirrors();
         let device = self.device;
         for block in self.heap(|heap| heap.blocks.indices()) {
             let taken = self.heap(|heap| heap.ordered_allocation(block));

@@ -85,7 +85,7 @@ impl Builder {
         let mut capacity = Capacity::for_budget(1 << 40, 1 << 22, 4096);
         (capacity.regions, capacity.holds) = (1 << 18, 1 << 22);
         (capacity.pools, capacity.free_lists) = (4096, 1 << 15);
-        capacity.history = 1 << 20;
+        (capacity.imports, capacity.history) = (1 << 20, 1 << 20);
         capacity
     }
 

@@ -1,0 +1,105 @@
+//! Peer access, leases, exports and imports.
+
+use super::Allocator;
+use crate::hal::{Device, OsHandle};
+use crate::platform::{Lock, Platform};
+use crate::share::{Exported, ImportId, ImportStatus, Layout, LeaseId};
+use crate::{Block, Error, Feature, PoolId, Result, StreamId};
+
+impl<P: Platform> Allocator<P> {
+    /// The ways of sharing that this device has: any of [`Feature::PeerAccess`],
+    /// [`Feature::Sharing`] and [`Feature::Signals`]. The device traits have no calls for
+    /// [`Feature::Multicast`] or [`Feature::FabricHandles`], so those are never among them.
+    pub fn sharing_features(&self) -> Result<impl Iterator<Item = Feature> + use<P>> {
+        let device = self.device();
+        let peers = device.virtual_memory().map(|vm| self.heed(vm.reachable_peers()));
+        let features = [
+            (Feature::PeerAccess, peers.transpose()?.is_some_and(|peers| peers.0 != 0)),
+            (Feature::Sharing, device.sharing().is_some()),
+            (Feature::Signals, device.signals().is_some()),
+        ];
+        Ok(features.into_iter().filter_map(|(feature, present)| present.then_some(feature)))
+    }
+
+    /// Lets the device with this ordinal read and write a pool's pages: those it has, and those
+    /// that are created for it or move to it later. All or nothing.
+    ///
+    /// The allocator cannot see that device's streams, so [lease](Self::lease) what they use.
+    pub fn grant_peer_access(&self, pool: PoolId, ordinal: u8) -> Result<()> {
+        self.work(|work| work.grant_peer_access(pool, ordinal))
+    }
+
+    /// Keeps a block's memory in place for work that the allocator cannot see. If the block is
+    /// freed, it is pending until all its leases have ended. Its pool cannot be paused meanwhile.
+    pub fn lease(&self, block: &Block) -> Result<LeaseId> {
+        self.books.with(|heap| heap.add_lease(heap.block_or_error(block)?))
+    }
+
+    /// Ends a lease, once the work that it stood for has ended. For an export, that is when every
+    /// importer has released the block or died.
+    pub fn end_lease(&self, lease: LeaseId) -> Result<()> {
+        self.books.with(|heap| heap.end_lease(lease))
+    }
+
+    /// Leases a block of a [shareable](crate::PoolOptions::shareable) pool, and says where it lies.
+    /// An importer maps whole pages, so it can reach the pool's other blocks in them too.
+    pub fn export(&self, block: &Block) -> Result<Exported> {
+        self.books.with(|heap| heap.export(heap.block_or_error(block)?))
+    }
+
+    /// Exports every block that is live in a pool now, growable buffers aside, and appends them to
+    /// `exports`. All or nothing. The fast lock is held meanwhile.
+    pub fn export_pool(&self, pool: PoolId, exports: &mut impl Extend<Exported>) -> Result<()> {
+        self.books.with(|heap| heap.export_pool(heap.pool(pool)?, exports))
+    }
+
+    /// Opens a descriptor, which the caller closes, for one of an export's [pages](Layout::pages).
+    pub fn export_page(&self, lease: LeaseId, page: u64) -> Result<OsHandle> {
+        self.work(|work| work.export_page(lease, page))
+    }
+
+    /// Takes addresses for another process's block. `exporter` is any number that names that
+    /// process and no other. Imported memory counts towards neither statistics nor the limit.
+    pub fn begin_import(&self, exporter: u64, layout: &Layout) -> Result<ImportId> {
+        self.work(|work| work.begin_import(exporter, layout))
+    }
+
+    /// The next page that an import needs, or else its addresses. It needs no page that another
+    /// import has mapped.
+    pub fn import_status(&self, import: ImportId) -> Result<ImportStatus> {
+        self.work(|work| work.import_status(import))
+    }
+
+    /// Maps the page that an import [needs](ImportStatus::Needs), unless another has done so since.
+    /// The caller may close the descriptor afterwards. After an error the page is still needed.
+    pub fn import_page(&self, import: ImportId, page: u64, descriptor: OsHandle) -> Result<()> {
+        self.work(|work| work.import_page(import, page, descriptor))
+    }
+
+    /// Waits for the device, ends an import, and unmaps the pages that no other import uses. Then
+    /// the exporter may end its lease. After an error, as during a capture, the import still stands.
+    pub fn release_import(&self, import: ImportId) -> Result<()> {
+        self.end_import(import, || self.synchronize_device())
+    }
+
+    /// [`release_import`](Self::release_import), waiting only for the streams that used it.
+    pub fn release_import_after(&self, import: ImportId, users: &[StreamId]) -> Result<()> {
+        self.end_import(import, || {
+            users.iter().try_for_each(|&stream| {
+                let (streams, handle) = (self.device().streams(), self.stream_handle(stream)?);
+                if self.heed(streams.is_capturing(handle))? {
+                    return Err(Error::Capturing);
+                }
+                self.heed(streams.synchronize_stream(handle))
+            })
+        })
+    }
+
+    fn end_import(&self, import: ImportId, wait: impl FnOnce() -> Result<()>) -> Result<()> {
+        let ready = self.work(|work| work.import_is_ready(import))?;
+        match if ready { wait() } else { Ok(()) } {
+            Ok(()) | Err(Error::DeviceLost) => self.work(|work| work.end_import(import)),
+            Err(error) => Err(error),
+        }
+    }
+}

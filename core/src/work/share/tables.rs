@@ -1,0 +1,86 @@
+//! The tables of imports and of the mirrors that they lie in.
+
+use crate::books::table::{Table, entry, index};
+use crate::platform::Storage;
+use crate::share::{ImportId, Layout};
+use crate::{Error, Result};
+use bytemuck::{Pod, Zeroable};
+use core::ops::Range;
+
+index!(MirrorIx);
+index!(ImportIx);
+
+/// Addresses that stand for one region of another process.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct MirrorSlot {
+    /// The exporting process, its pool, and the region's address there.
+    origin: [u64; 3],
+    pub(super) base: u64,
+    /// 0 while the slot is vacant.
+    pub(super) bytes: u64,
+    pub(super) page_size: u64,
+    pub(super) imports: u32,
+    next_vacant: MirrorIx,
+}
+
+entry!(MirrorSlot, MirrorIx, Imports, next_vacant);
+
+impl MirrorSlot {
+    /// A mirror with no addresses yet.
+    pub(super) fn of(exporter: u64, layout: &Layout) -> Self {
+        Self {
+            origin: [exporter, layout.pool, layout.region.0],
+            bytes: layout.region_bytes,
+            page_size: layout.page_size,
+            ..Self::zeroed()
+        }
+    }
+
+    pub(super) fn stands_for_the_same(&self, other: &Self) -> bool {
+        (self.origin, self.bytes, self.page_size) == (other.origin, other.bytes, other.page_size)
+    }
+
+    pub(super) fn addresses(&self) -> Range<u64> {
+        self.base..self.base + self.bytes
+    }
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct ImportSlot {
+    pub(super) address: u64,
+    pub(super) size: u64,
+    /// Its pages lie from `start` to `end`, and it counts among the users of those below `reached`.
+    pub(super) start: u64,
+    pub(super) reached: u64,
+    pub(super) end: u64,
+    /// 0 while the slot is vacant.
+    pub(super) stamp: u32,
+    pub(super) mirror: MirrorIx,
+    next_vacant: ImportIx,
+    padding: u32,
+}
+
+entry!(ImportSlot, ImportIx, Imports, next_vacant);
+
+pub(crate) struct Imports<S: Storage> {
+    pub(super) blocks: Table<S, ImportSlot>,
+    pub(super) mirrors: Table<S, MirrorSlot>,
+    /// A driver failure has left a page or a mirror that nothing uses.
+    pub(super) littered: bool,
+}
+
+impl<S: Storage> Imports<S> {
+    pub(crate) fn new(storage: &mut S, capacity: u32) -> Result<Self> {
+        let (blocks, mirrors) = (Table::new(storage, capacity)?, Table::new(storage, capacity)?);
+        Ok(Self { blocks, mirrors, littered: false })
+    }
+
+    pub(super) fn find(&self, id: ImportId) -> Result<ImportIx> {
+        match self.blocks.get(id.slot) {
+            Some(slot) if slot.stamp == id.stamp => Ok(ImportIx(id.slot)),
+            _ => Err(Error::UnknownImport),
+        }
+    }
+}
