@@ -1,0 +1,62 @@
+//! What running out of memory says.
+
+use crate::rig::*;
+
+fn advice(report: &OutOfMemory) -> String {
+    report.to_string().rsplit(". ").next().unwrap().to_owned()
+}
+
+#[test]
+fn the_report_says_where_the_memory_is_by_state_pool_and_tag() {
+    for profile in paged() {
+        let rig = Rig::new(profile, "limit:256MiB");
+        let ([stream], pool) = (rig.streams(), rig.pool());
+        let slow = rig.stream_with(StreamOptions::default().never_waited_for());
+        let tagged = |mib, name| Request::new(mib * MIB, stream).tagged(Tag::new(name));
+        let _weights = rig.allocate_with(tagged(128, "weights")).unwrap();
+        let _cache = rig.allocate_with(tagged(20, "kv-cache").in_pool(pool)).unwrap();
+        let shared = rig.take(64 * MIB, stream);
+        rig.read_on(&shared, slow);
+        rig.give(shared);
+
+        let report = out_of_memory(rig.allocate(60 * MIB, stream));
+        let OutOfMemory { requested, limit, reserved, live, pending, stranded, .. } = report;
+        let expected = [60, 256, 224, 148, 64, 12].map(|mib| mib * MIB);
+        assert_eq!([requested, limit, reserved, live, pending, stranded], expected);
+        assert_eq!(report.pools(), [(rig.default_pool(), 192 * MIB), (pool, 32 * MIB)]);
+        let tags = [(Tag::new("weights"), 128 * MIB), (Tag::new("kv-cache"), 20 * MIB)];
+        assert_eq!(report.tags(), tags);
+        assert!(report.to_string().contains("20.00 MiB is tagged kv-cache"), "{report}");
+        assert!(advice(&report).contains("pending"), "{report}");
+    }
+}
+
+#[test]
+fn the_advice_is_only_what_would_help() {
+    type Prepare = fn(&Rig, StreamId);
+    let cases: [(u64, Prepare, &str); 5] = [
+        (129, |_, _| (), "request alone"),
+        (64, |rig, stream| drop(rig.take(100 * MIB, stream)), "Live blocks"),
+        (64, |rig, _| _ = rig.mock.take_memory(u64::MAX), "other users"),
+        (
+            32,
+            |rig, stream| drop(rig.give_every_other(rig.take_many(16, PAGE / 2, stream))),
+            "stranded",
+        ),
+        (
+            64,
+            |rig, stream| {
+                let (graph, _) = rig.capture(rig.pool(), stream, || rig.churn(128 * MIB, stream));
+                rig.mock.release_graph(graph).unwrap();
+            },
+            "graph pools",
+        ),
+    ];
+    for (mib, prepare, expected) in cases {
+        let rig = Rig::new(Profile::Cuda, "limit:128MiB");
+        let [stream] = rig.streams();
+        prepare(&rig, stream);
+        let report = out_of_memory(rig.allocate(mib * MIB, stream));
+        assert!(advice(&report).contains(expected), "{report}");
+    }
+}

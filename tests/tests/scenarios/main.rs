@@ -1,0 +1,26 @@
+//! What the allocator does, seen from outside, on the mock. A module an area.
+//!
+//! Streams lag until somebody waits for them. Every block is filled when it is allocated and
+//! checked before it is freed, and every test ends with the invariant checker and the mock's verdict.
+
+mod arena;
+mod bounds;
+mod errors;
+mod faults;
+mod free;
+mod graphs;
+mod growable;
+mod growth;
+mod guard;
+mod ladder;
+mod ordered;
+mod pause;
+mod plain;
+mod pools;
+mod rig;
+mod rules;
+mod server;
+mod statistics;
+mod steady;
+mod streams;
+mod tables;
