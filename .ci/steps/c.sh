@@ -1,0 +1,27 @@
+#!/bin/bash
+# The C header is current, and the installed library runs its example and tests under valgrind.
+set -euo pipefail
+tools=$PWD/.tools/c
+mkdir -p "$tools/driver"
+command -v valgrind > /dev/null && command -v pkg-config > /dev/null ||
+  { apt-get update -qq && apt-get install -qq -y valgrind pkg-config; }
+[ -x "$tools/bin/cbindgen" ] || cargo install --quiet --debug --locked cbindgen@0.29.4 --root "$tools"
+
+make --silent -C host/c header CBINDGEN="$tools/bin/cbindgen" HEADER="$tools/pagequilt.h"
+diff -u host/c/include/pagequilt.h "$tools/pagequilt.h"
+
+make --silent -C host/c install PREFIX="$tools/prefix" PROFILE=dev
+export PKG_CONFIG_PATH=$tools/prefix/lib/pkgconfig LD_LIBRARY_PATH=$tools/prefix/lib:$tools/driver
+read -ra flags <<< "-g -Wall -Wextra -Wpedantic -Werror $(pkg-config --cflags --libs pagequilt)"
+c++ -std=c++11 -fsyntax-only -Wall -Wextra -Wpedantic -Werror -x c++ host/c/include/pagequilt.h
+
+checked() { valgrind --quiet --error-exitcode=1 --leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite "$@"; }
+cc -std=c99 host/c/examples/serve.c "${flags[@]}" -o "$tools/serve"
+checked "$tools/serve" mock
+cc -std=c99 host/c/tests/interface.c "${flags[@]}" -pthread -o "$tools/interface"
+checked "$tools/interface"
+
+cargo build --quiet -p pagequilt-stand-in
+cp "${CARGO_TARGET_DIR:-target}/debug/libpagequilt_stand_in.so" "$tools/driver/libcuda.so"
+cc -std=c99 host/c/tests/native_streams.c "${flags[@]}" -L"$tools/driver" -lcuda -o "$tools/native_streams"
+PAGEQUILT_STAND_IN=cuda "$tools/native_streams"

@@ -1,0 +1,27 @@
+# make install [PREFIX=/usr/local] [DESTDIR=] [PROFILE=release]
+PREFIX ?= /usr/local
+PROFILE ?= release
+CARGO ?= cargo
+CBINDGEN ?= cbindgen
+HEADER ?= include/pagequilt.h
+
+target = $(shell $(CARGO) metadata --no-deps --format-version 1 | sed 's/.*"target_directory":"\([^"]*\)".*/\1/')
+version = $(shell $(CARGO) pkgid | sed 's/.*[\#@]//')
+built = $(target)/$(PROFILE:dev=debug)
+root = $(DESTDIR)$(PREFIX)
+
+.PHONY: all install header
+
+all:
+	$(CARGO) build --profile $(PROFILE)
+
+install: all
+	install -D -m 644 include/pagequilt.h "$(root)/include/pagequilt.h"
+	install -D -m 644 "$(built)/libpagequilt_c.a" "$(root)/lib/libpagequilt.a"
+	install -D -m 755 "$(built)/libpagequilt_c.so" "$(root)/lib/libpagequilt.so.0"
+	ln -sf libpagequilt.so.0 "$(root)/lib/libpagequilt.so"
+	install -d "$(root)/lib/pkgconfig"
+	sed -e 's|@PREFIX@|$(PREFIX)|' -e 's|@VERSION@|$(version)|' pagequilt.pc.in > "$(root)/lib/pkgconfig/pagequilt.pc"
+
+header:
+	$(CBINDGEN) --quiet --config cbindgen.toml --output "$(HEADER)" src/lib.rs

@@ -1,0 +1,181 @@
+//! Allocating, freeing and copying.
+
+use crate::arguments::{self, Versioned, pointer, read_versioned, required, unknown};
+use crate::handles::{pagequilt_allocator, pagequilt_pool, pagequilt_stream};
+use crate::registry::with;
+use crate::status::{Outcome, pagequilt_status};
+use pagequilt_runtime::hal::Transfer;
+use pagequilt_runtime::{Allocator, Error, Feature, Request, Tag, Wait};
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+
+/// The request does whatever it takes.
+pub const PAGEQUILT_WAIT_ANYTHING: u32 = 0;
+/// The request may call the driver, but the thread never waits for queued work.
+pub const PAGEQUILT_WAIT_NO_HOST_WAIT: u32 = 1;
+/// The request takes only cached memory, with no driver call.
+pub const PAGEQUILT_WAIT_CACHED_ONLY: u32 = 2;
+
+/// A request with all its options. Zero is the default of each.
+#[repr(C)]
+#[derive(Debug, Default)]
+pub struct pagequilt_request {
+    /// The struct's sizeof.
+    pub struct_size: usize,
+    /// How many bytes.
+    pub size: u64,
+    /// The stream whose work will use the block.
+    pub stream: pagequilt_stream,
+    /// The pool to take it from, instead of the one that the stream is routed to.
+    pub pool: pagequilt_pool,
+    /// A power of two up to 1 GiB. A block is always aligned to the `quantum` setting.
+    pub alignment: u64,
+    /// A label for listings and the out-of-memory message: a number, or up to eight characters.
+    pub tag: u64,
+    /// One of PAGEQUILT_WAIT_*.
+    pub wait: u32,
+    /// Must be zero.
+    pub reserved: u32,
+}
+
+// SAFETY: it is `repr(C)`, and all numbers.
+unsafe impl Versioned for pagequilt_request {}
+
+/// Allocates `size` bytes for work that is queued on `stream` from now on. A request for 0 bytes
+/// gets an address of its own.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagequilt_allocate(
+    allocator: pagequilt_allocator,
+    size: u64,
+    stream: pagequilt_stream,
+    address: Option<&mut MaybeUninit<*mut c_void>>,
+) -> pagequilt_status {
+    with(allocator, |allocator| {
+        let address = required(address, "address")?;
+        address.write(pointer(allocator.allocate(size, stream.into())?.address()));
+        Ok(())
+    })
+}
+
+/// Allocates with a pool, an alignment, a tag or a wait policy.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagequilt_allocate_with(
+    allocator: pagequilt_allocator,
+    request: *const pagequilt_request,
+    address: Option<&mut MaybeUninit<*mut c_void>>,
+) -> pagequilt_status {
+    with(allocator, |allocator| {
+        let address = required(address, "address")?;
+        // SAFETY: the caller passes its struct.
+        let asked = unsafe { read_versioned(request, "request") }?;
+        if asked.reserved != 0 {
+            return Err(unknown("reserved", asked.reserved));
+        }
+        let wait = match asked.wait {
+            PAGEQUILT_WAIT_ANYTHING => Wait::Anything,
+            PAGEQUILT_WAIT_NO_HOST_WAIT => Wait::NoHostWait,
+            PAGEQUILT_WAIT_CACHED_ONLY => Wait::CachedOnly,
+            other => return Err(unknown("wait", other)),
+        };
+        let mut request = Request::new(asked.size, asked.stream.into())
+            .aligned(asked.alignment.max(1))
+            .tagged(Tag(asked.tag))
+            .waiting(wait);
+        if let Some(pool) = asked.pool.into() {
+            request = request.in_pool(pool);
+        }
+        address.write(pointer(allocator.allocate_with(request)?.address()));
+        Ok(())
+    })
+}
+
+/// Frees a block, without waiting and without touching any stream. The stream that allocated it may
+/// reuse it at once, and others once the work queued so far has ended.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagequilt_free(
+    allocator: pagequilt_allocator,
+    address: *mut c_void,
+) -> pagequilt_status {
+    with(allocator, |allocator| Ok(allocator.free_address(arguments::address(address))?))
+}
+
+/// Frees a block whose last use is on `stream`, and fences that stream unless it is long-lived.
+/// Other streams can then have the block even if this one is destroyed.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagequilt_free_on(
+    allocator: pagequilt_allocator,
+    address: *mut c_void,
+    stream: pagequilt_stream,
+) -> pagequilt_status {
+    with(allocator, |allocator| {
+        Ok(allocator.free_on(allocator.block_at(arguments::address(address))?, stream.into())?)
+    })
+}
+
+/// Notes that work on `stream` uses the block too, so that after its free it is not reused until
+/// that work has ended. Ordering that work after the block's own is the caller's job.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagequilt_record_stream(
+    allocator: pagequilt_allocator,
+    address: *const c_void,
+    stream: pagequilt_stream,
+) -> pagequilt_status {
+    with(allocator, |allocator| {
+        let block = allocator.block_at(arguments::address(address))?;
+        Ok(allocator.record_stream(&block, stream.into())?)
+    })
+}
+
+/// Gives the size that a live block was allocated with.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagequilt_block_size(
+    allocator: pagequilt_allocator,
+    address: *const c_void,
+    size: Option<&mut MaybeUninit<u64>>,
+) -> pagequilt_status {
+    with(allocator, |allocator| {
+        required(size, "size")?.write(allocator.block_at(arguments::address(address))?.size());
+        Ok(())
+    })
+}
+
+fn transfer(allocator: &Allocator) -> Outcome<&dyn Transfer> {
+    Ok(allocator.device().transfer().ok_or(Error::Unsupported(Feature::Transfer))?)
+}
+
+/// Copies from the host to the device after the stream's queued work, and waits for the copy.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagequilt_write(
+    allocator: pagequilt_allocator,
+    stream: pagequilt_stream,
+    to: *mut c_void,
+    from: *const c_void,
+    size: usize,
+) -> pagequilt_status {
+    with(allocator, |allocator| {
+        let from = required(NonNull::new(from.cast_mut()), "from")?;
+        // SAFETY: the caller passes `size` readable bytes.
+        let from = unsafe { NonNull::slice_from_raw_parts(from.cast(), size).as_ref() };
+        let stream = allocator.stream_handle(stream.into())?;
+        Ok(transfer(allocator)?.write(stream, from, arguments::address(to))?)
+    })
+}
+
+/// Copies from the device to the host after the stream's queued work, and waits for the copy.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagequilt_read(
+    allocator: pagequilt_allocator,
+    stream: pagequilt_stream,
+    to: *mut c_void,
+    from: *const c_void,
+    size: usize,
+) -> pagequilt_status {
+    with(allocator, |allocator| {
+        let to = required(NonNull::new(to), "to")?;
+        // SAFETY: the caller passes `size` writable bytes, which are only written.
+        let to = unsafe { NonNull::slice_from_raw_parts(to.cast(), size).as_mut() };
+        let stream = allocator.stream_handle(stream.into())?;
+        Ok(transfer(allocator)?.read(stream, arguments::address(from), to)?)
+    })
+}

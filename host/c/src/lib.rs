@@ -1,0 +1,34 @@
+//! pagequilt's C interface. `include/pagequilt.h` is generated from this crate, and opens with the
+//! rules that hold for every call.
+//!
+//! An `unsafe` function here asks one thing of its caller: each pointer is null, or valid for what
+//! its description says.
+#![allow(non_camel_case_types, clippy::missing_safety_doc)]
+
+// The header follows this order.
+pub mod status;
+
+pub mod handles;
+
+pub mod device;
+
+pub mod streams;
+
+pub mod blocks;
+
+pub mod pools;
+
+pub mod graphs;
+
+pub mod growable;
+
+pub mod reclaim;
+
+pub mod stats;
+
+pub mod inspect;
+
+pub mod pluggable;
+
+mod arguments;
+mod registry;

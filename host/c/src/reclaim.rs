@@ -1,0 +1,83 @@
+//! Deferred work, trimming and limits.
+
+use crate::arguments::Context;
+use crate::handles::pagequilt_allocator;
+use crate::registry::with;
+use crate::status::pagequilt_status;
+use pagequilt_runtime::config::Limit;
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+
+/// Waits for the streams that have freed something, and gives the device all idle memory above the
+/// floor. `released` gets the number of bytes, and may be null.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagequilt_trim(
+    allocator: pagequilt_allocator,
+    released: Option<&mut MaybeUninit<u64>>,
+) -> pagequilt_status {
+    with(allocator, |allocator| {
+        let bytes = allocator.trim()?;
+        if let Some(released) = released {
+            released.write(bytes);
+        }
+        Ok(())
+    })
+}
+
+/// Does the work that misses would otherwise do, without waiting for any stream.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagequilt_poll(allocator: pagequilt_allocator) -> pagequilt_status {
+    with(allocator, |allocator| Ok(allocator.poll()?))
+}
+
+/// Waits for the whole device, and makes all free memory available to every stream.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagequilt_synchronize(allocator: pagequilt_allocator) -> pagequilt_status {
+    with(allocator, |allocator| Ok(allocator.synchronize()?))
+}
+
+/// Takes memory ahead of need, so that any stream can get `size` bytes with no driver call.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagequilt_prewarm(allocator: pagequilt_allocator, size: u64) -> pagequilt_status {
+    with(allocator, |allocator| Ok(allocator.prewarm(size)?))
+}
+
+/// Sets how much a trim leaves reserved.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagequilt_set_floor(
+    allocator: pagequilt_allocator,
+    size: u64,
+) -> pagequilt_status {
+    with(allocator, |allocator| {
+        allocator.set_floor(size);
+        Ok(())
+    })
+}
+
+/// Sets the most memory to hold, and releases idle memory above it. Live blocks stay.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagequilt_set_limit(
+    allocator: pagequilt_allocator,
+    size: u64,
+) -> pagequilt_status {
+    with(allocator, |allocator| Ok(allocator.set_limit(Limit::Bytes(size))?))
+}
+
+/// Sets the last resort before a request fails for memory, or removes it if `hook` is null. It gets
+/// the request's size, may free blocks, and returns whether it did. It runs on the requesting
+/// thread, under no lock.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagequilt_set_reclaim_hook(
+    allocator: pagequilt_allocator,
+    hook: Option<unsafe extern "C" fn(context: *mut c_void, size: u64) -> bool>,
+    context: *mut c_void,
+) -> pagequilt_status {
+    let context = Context::new(context);
+    with(allocator, |allocator| {
+        allocator.set_reclaim_hook(move |_, bytes| {
+            // SAFETY: the caller gave this function for this context.
+            hook.is_some_and(|hook| unsafe { hook(context.get(), bytes) })
+        });
+        Ok(())
+    })
+}

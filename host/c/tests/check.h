@@ -1,0 +1,28 @@
+// Assertions that say which call failed, and why.
+#pragma once
+
+#include <pagequilt.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MIB (UINT64_C(1) << 20)
+
+#define CHECK(condition)                                                                \
+  do {                                                                                  \
+    if (!(condition)) {                                                                 \
+      fprintf(stderr, "%s:%d: %s\n  last error: %s\n", __FILE__, __LINE__, #condition, \
+              pagequilt_last_error());                                                  \
+      exit(1);                                                                          \
+    }                                                                                   \
+  } while (0)
+
+#define OK(call) CHECK((call) == PAGEQUILT_OK)
+#define FAILS(call, status, words) \
+  CHECK((call) == PAGEQUILT_##status && strstr(pagequilt_last_error(), words))
+
+static inline pagequilt_stats stats_of(pagequilt_allocator allocator) {
+  pagequilt_stats stats = {.struct_size = sizeof stats};
+  OK(pagequilt_get_stats(allocator, &stats));
+  return stats;
+}
