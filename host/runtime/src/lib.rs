@@ -15,6 +15,7 @@
 //! An [`Allocator`] dereferences to [`pagequilt::Allocator`], where most operations are.
 
 mod allocator;
+pub mod buffer;
 mod custom;
 mod device;
 mod environment;
