@@ -1,6 +1,7 @@
 //! The job to replay, from a trace or a snapshot.
 
 use crate::Error;
+use crate::progress::Progress;
 use crate::text::{count, origin, table, tame};
 use pagequilt::Bytes;
 use pagequilt_files::snapshot::{Block, Job, Segment, State};
@@ -62,7 +63,8 @@ impl Source {
         let input = if path == Path::new("-") {
             pagequilt_files::read(std::io::stdin().lock())
         } else {
-            pagequilt_files::open(path)
+            let progress = Progress::new("reading", path.metadata().map_or(0, |file| file.len()));
+            pagequilt_files::open_with_progress(path, |bytes| progress.advance(bytes as u64))
         };
         let content = match (input.map_err(unreadable)?, device) {
             (Input::Trace(trace), None) => Content::Trace(trace),

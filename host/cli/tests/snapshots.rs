@@ -143,3 +143,14 @@ fn the_report_shows_the_peak_and_not_the_end() {
         assert!(page.contains("51.00 MiB in use of") && !page.contains("5.00 MiB"), "{page}");
     }
 }
+
+#[test]
+fn a_replay_that_runs_out_of_memory_still_writes_its_files() {
+    let (path, report, snapshot) =
+        (trace("alloc,1,3M,0 alloc,2,64M,0"), scratch("page.html"), scratch("out.pickle"));
+    replay(&path, &["--limit", "32MiB", "--report", &report, "--snapshot", &snapshot])
+        .assert_fails(1, "line 3");
+    let page = std::fs::read_to_string(report).unwrap();
+    assert!(page.contains("Pages where the replay stopped") && page.contains("3.00 MiB in use of"));
+    assert_eq!(load(&snapshot).job(0).unwrap().failures[0].bytes, 64 * MIB);
+}

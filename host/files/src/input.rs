@@ -20,11 +20,19 @@ pub enum Input {
 
 /// Reads the trace or snapshot at `path`, as [`read`] does.
 pub fn open(path: impl AsRef<Path>) -> Result<Input, Error> {
-    let file = File::open(path)?;
-    if file.metadata()?.len() > limits::FILE_BYTES {
+    open_with_progress(path, |_| {})
+}
+
+/// [`open`], for a long file: `progress` hears the size of each piece of it that is read.
+pub fn open_with_progress(
+    path: impl AsRef<Path>,
+    progress: impl FnMut(usize),
+) -> Result<Input, Error> {
+    let source = File::open(path)?;
+    if source.metadata()?.len() > limits::FILE_BYTES {
         return Err(Error::TooLarge);
     }
-    read(file)
+    read(Watched { source, progress })
 }
 
 /// Reads a trace or a snapshot, plain or gzipped. The content decides which it is.
@@ -62,6 +70,17 @@ fn starts_with<R: Read>(mut source: R, magic: &[u8]) -> io::Result<(bool, impl R
     let mut head = Vec::new();
     source.by_ref().take(magic.len() as u64).read_to_end(&mut head)?;
     Ok((head == magic, Cursor::new(head).chain(source)))
+}
+
+struct Watched<F> {
+    source: File,
+    progress: F,
+}
+
+impl<F: FnMut(usize)> Read for Watched<F> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.source.read(buffer).inspect(|&count| (self.progress)(count))
+    }
 }
 
 /// Fails past a size, where `Read::take` would pass a cut file off as a whole one.

@@ -20,6 +20,6 @@ pub mod snapshot;
 pub mod trace;
 
 pub use error::Error;
-pub use input::{Input, open, read, save};
+pub use input::{Input, open, open_with_progress, read, save};
 pub use snapshot::Snapshot;
 pub use trace::Trace;

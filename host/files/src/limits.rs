@@ -7,7 +7,7 @@ pub const ROW_BYTES: usize = 64 << 10;
 /// The most columns in a trace.
 pub const COLUMNS: usize = 1024;
 /// The most streams in a trace.
-pub const STREAMS: usize = 1 << 16;
+pub const STREAMS: usize = 4096;
 /// How deeply a pickle's containers may nest. A snapshot needs seven levels.
 pub const NESTING: usize = 100;
 /// The most numbers, strings and containers in a pickle.

@@ -111,7 +111,7 @@ fn limits_are_enforced() {
     let long = format!("op,id,bytes,stream\nstep,{}\n", "x".repeat(limits::ROW_BYTES));
     assert!(message(&long).starts_with("line 2: the row is past the limit"));
     let syncs: String = (0..=limits::STREAMS).map(|stream| format!("sync,,,{stream}\n")).collect();
-    assert!(message(&format!("op,id,bytes,stream\n{syncs}")).contains("more than 65536 streams"));
+    assert!(message(&format!("op,id,bytes,stream\n{syncs}")).contains("more than 4096 streams"));
 
     let path = format!("{}/sparse.csv", env!("CARGO_TARGET_TMPDIR"));
     std::fs::File::create(&path).unwrap().set_len(limits::FILE_BYTES + 1).unwrap();

@@ -63,15 +63,13 @@ pub(crate) fn run(
     Ok(outcome)
 }
 
-/// The usual tables, or larger ones for a trace with more blocks or streams than they hold.
+/// The usual tables, or larger ones for a trace with more blocks than they hold.
 fn capacity(trace: &Trace) -> Capacity {
     let [blocks, streams] =
         [trace.slots(), trace.streams()].map(|n| n.try_into().unwrap_or(u32::MAX));
     let (mut capacity, needed) =
         (Builder::default_capacity(), Capacity::for_budget(1 << 40, blocks, streams));
     capacity.blocks = capacity.blocks.max(needed.blocks);
-    capacity.streams = capacity.streams.max(needed.streams);
-    capacity.free_lists = capacity.free_lists.max(needed.free_lists);
     capacity.holds = capacity.holds.max(needed.holds);
     capacity
 }
@@ -251,6 +249,9 @@ impl<'a> Replay<'a> {
         outcome.peak_reserved_bytes = self.allocator.device().peak_held_bytes().unwrap_or(0);
         outcome.page_moves = stats.page_moves;
         (outcome.host_waits, outcome.device_waits) = (stats.host_waits, stats.device_waits);
+        if self.setup.sample && outcome.at_peak.is_none() {
+            outcome.at_peak = Some(save::snapshot(self.allocator).segments);
+        }
         if self.setup.record {
             let mut snapshot = save::snapshot(self.allocator);
             snapshot.settings.clone_from(&self.setup.settings.text);

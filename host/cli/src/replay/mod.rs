@@ -57,6 +57,7 @@ pub(crate) struct Outcome {
     pub(crate) failure: Option<Failure>,
     /// How many events had passed, and the bytes held then.
     pub(crate) reserved: Vec<(usize, u64)>,
+    /// The segments at the peak, or where the run stopped short of it.
     pub(crate) at_peak: Option<Vec<Segment>>,
     pub(crate) snapshot: Option<Snapshot>,
 }

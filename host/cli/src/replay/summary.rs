@@ -55,7 +55,8 @@ impl<'a> Summary<'a> {
             peak_requested_bytes: source.trace().peak_bytes(),
             peak_reserved_bytes: outcome.peak_reserved_bytes,
             page_moves: outcome.page_moves,
-            late_moves_per_step: late_moves(&outcome.moves_by_step),
+            late_moves_per_step: late_moves(&outcome.moves_by_step)
+                .filter(|_| !outcome.times.is_empty()),
             host_waits: outcome.host_waits,
             device_waits: outcome.device_waits,
             verified: setup.verify,

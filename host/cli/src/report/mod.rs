@@ -30,6 +30,8 @@ fn render(source: &Source, setup: &Setup, outcome: &Outcome) -> String {
         let share = ratio(bytes, trace.peak_bytes()).map(|ratio| format!("{ratio:.3} × requested"));
         figure(label, Bytes(bytes).to_string(), share.unwrap_or_default())
     };
+    let stop = outcome.failure.as_ref().filter(|failure| failure.pass == 0);
+    let stopped_short = stop.is_some_and(|failure| failure.index < trace.peak_events());
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -56,7 +58,12 @@ fn render(source: &Source, setup: &Setup, outcome: &Outcome) -> String {
                 }
                 div.figures {
                     (figure("Peak requested", Bytes(trace.peak_bytes()).to_string(), String::new()))
-                    (reserved("pagequilt reserved", outcome.peak_reserved_bytes))
+                    @if stop.is_some() {
+                        @let bytes = Bytes(outcome.peak_reserved_bytes).to_string();
+                        (figure("pagequilt reserved", bytes, "before it stopped".into()))
+                    } @else {
+                        (reserved("pagequilt reserved", outcome.peak_reserved_bytes))
+                    }
                     @if let Some(recorded) = recorded {
                         (reserved("PyTorch reserved", recorded.facts.peak_reserved_bytes))
                     }
@@ -64,11 +71,8 @@ fn render(source: &Source, setup: &Setup, outcome: &Outcome) -> String {
                 }
                 h2 { "Memory over time" }
                 (chart::render(source, &outcome.reserved))
-                h2 { "Pages at the peak" }
-                @match &outcome.at_peak {
-                    Some(segments) => (pages::render(segments, &setup.settings.config)),
-                    None => p.note { "The replay did not get that far." },
-                }
+                h2 { "Pages " @if stopped_short { "where the replay stopped" } @else { "at the peak" } }
+                (pages::render(outcome.at_peak.as_deref().unwrap_or_default(), &setup.settings.config))
                 h2 { "Largest blocks at the peak" }
                 (blocks::render(source))
             }

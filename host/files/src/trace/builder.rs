@@ -1,4 +1,5 @@
 use super::{Event, RowProblem, Trace};
+use crate::limits;
 use foldhash::HashMap;
 use std::collections::hash_map::Entry;
 
@@ -98,9 +99,8 @@ impl TraceBuilder {
         let next = self.streams.len();
         Ok(*match self.streams.entry(stream) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => {
-                entry.insert(next.try_into().map_err(|_| RowProblem::TooManyStreams)?)
-            }
+            Entry::Vacant(_) if next == limits::STREAMS => return Err(RowProblem::TooManyStreams),
+            Entry::Vacant(entry) => entry.insert(next as u16),
         })
     }
 }
