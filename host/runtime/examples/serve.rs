@@ -41,7 +41,7 @@ fn main() -> Result<ExitCode> {
         let serve = |&lane: &Lane, tokens: &[f32]| imitate(rig, &allocator, lane, tokens.len());
         let mut round =
             load::run(&lanes(&allocator, WORKERS)?, (0, requests.into()), serve, |_, ()| Ok(()))?;
-        round.peak_bytes = rig.device.peak_held_bytes().unwrap_or_default();
+        round.peak_bytes = rig.peak_bytes()?;
         println!("{}\n{}", Summary::HEADING, Summary::of(&[round]));
         report.expect_contents("every tensor held what was written to it")?;
         Ok(allocator.check()?)

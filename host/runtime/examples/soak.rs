@@ -68,7 +68,7 @@ fn soak(rig: &Rig, report: &mut Report, duration: Duration) -> Result<()> {
         stats.device_waits,
         stats.host_waits,
     );
-    let held = rig.device.peak_held_bytes().unwrap_or(stats.reserved_bytes.all.peak);
+    let held = rig.peak_bytes()?;
     report.expect(held <= LIMIT, format_args!("it held at most {}", Bytes(held)));
     allocator.check()?;
     allocator.trim()?;

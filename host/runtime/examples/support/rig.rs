@@ -40,6 +40,8 @@ impl From<Span> for Words {
 pub struct Rig {
     kernels: Option<Kernels>,
     pub device: Device,
+    /// What the kernels hold of the device.
+    own_bytes: u64,
 }
 
 struct Kernels {
@@ -117,7 +119,12 @@ impl Rig {
             Device::Cuda(cuda) => Some(Kernels::new(cuda)?),
             _ => None,
         };
-        Ok(Self { kernels, device })
+        Ok(Self { kernels, own_bytes: device.peak_held_bytes().unwrap_or(0), device })
+    }
+
+    /// The most that allocators have held, by the device's own books.
+    pub fn peak_bytes(&self) -> Result<u64> {
+        Ok(self.device.peak_held_bytes().context("the device keeps no books")? - self.own_bytes)
     }
 
     pub fn is_mock(&self) -> bool {
