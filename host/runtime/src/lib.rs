@@ -37,3 +37,11 @@ pub use pagequilt::{
     StreamId, StreamOptions, TableName, Tag, Wait, config, hal, inspect,
 };
 pub use {pagequilt_hal_cuda as cuda, pagequilt_hal_hip as hip, pagequilt_hal_mock as mock};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/embedding.md")]
+struct EmbeddingGuide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/pools.md")]
+struct PoolsGuide;
