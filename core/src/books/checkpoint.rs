@@ -94,6 +94,7 @@ impl<S: Storage> Heap<S> {
         let block = self.rightwards(first).find(|&block| self.blocks[block].contains(start));
         let block = block.ok_or(missing)?;
         if self.blocks[block].state == State::Live {
+            self.blocks[block].tag = info.tag.0;
             return Ok(());
         }
         let home = self.home_for(region, info)?;

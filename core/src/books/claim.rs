@@ -12,6 +12,9 @@ use core::ops::Range;
 /// Slots to cut the window out of its two end blocks, and to cut its pages' spare ends off.
 const EDGE_SLOTS: u32 = 2;
 
+/// Slots to cut whole pages out of a free block.
+const DONOR_SLOTS: u32 = 2;
+
 /// What a claim may do to fill its holes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Terms {
@@ -63,18 +66,20 @@ impl<S: Storage> Heap<S> {
         self.need_blocks(u64::from(EDGE_SLOTS) * (1 + u64::from(window.unmapped > 0)))?;
         let mut claim = self.claim_window(window, need);
         let (room, pool_room) = (terms.room / page_size, self.pool_room(need.pool) / page_size);
-        let mut new_to_pool = window.unmapped;
+        let (mut new_to_pool, mut slots_for_donors) = (window.unmapped, Ok(()));
         if terms.may_move && window.unmapped > 0 {
             let spare = (terms.slack / page_size).min(room).min(pool_room);
             let wanted = window.unmapped.saturating_sub(spare);
             self.earmarked += EDGE_SLOTS;
             new_to_pool -= self.claim_donors(&mut claim, need, wanted, true);
             self.claim_donors(&mut claim, need, wanted, false);
+            slots_for_donors = self.need_blocks(DONOR_SLOTS.into());
             self.earmarked -= EDGE_SLOTS;
         }
         claim.created = window.unmapped - claim.moved;
         let short = claim.created.saturating_sub(room).max(new_to_pool.saturating_sub(pool_room));
-        let slots = if short == 0 { self.need_blocks(claim.earmark().into()) } else { Ok(()) };
+        let slots =
+            if short == 0 { self.need_blocks(claim.earmark().into()) } else { slots_for_donors };
         if short > 0 || slots.is_err() {
             self.release_claim(&claim, false);
             return slots.map(|()| Err(short * page_size));
@@ -114,7 +119,7 @@ impl<S: Storage> Heap<S> {
             for shelf in own.into_iter().chain([self.zones[zone].common]) {
                 // Smallest blocks first: the large ones are the likeliest to serve a hit.
                 self.visit_shelf(shelf, self.zones[zone].page_size, |heap, block| {
-                    let more = claim.moved < wanted && heap.spare_blocks() >= 2;
+                    let more = claim.moved < wanted && heap.spare_blocks() >= DONOR_SLOTS;
                     if more && (heap.is_finished(block) || heap.may_move_busy(zone, need)) {
                         heap.claim_donor(claim, block, wanted - claim.moved);
                     }

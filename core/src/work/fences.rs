@@ -88,24 +88,32 @@ impl<P: Platform> Work<'_, P> {
 
     /// Does all the deferred work that needs no waiting.
     pub(crate) fn catch_up(&mut self, caller: StreamIx, occasion: Handover) -> Result<()> {
+        self.take_stock(caller, occasion).map(|()| self.unmap_finished())
+    }
+
+    /// The part of catching up that unmaps nothing, and so stalls on no driver.
+    pub(crate) fn take_stock(&mut self, caller: StreamIx, occasion: Handover) -> Result<()> {
         for stream in self.heap(|heap| heap.streams.indices()) {
             if self.fence(stream, caller)? {
                 self.query(stream)?;
             }
         }
-        let (returning, draining) = self.heap(|heap| {
+        let returning = self.heap(|heap| {
             heap.take_in(occasion);
-            (heap.has_returning(), heap.draining)
+            heap.has_returning()
         });
         // What cannot be given back stays counted, and must not fail an unrelated request.
         if returning {
             let _ = self.return_blocks(caller);
         }
-        if draining {
+        Ok(())
+    }
+
+    pub(crate) fn unmap_finished(&mut self) {
+        if self.heap(|heap| heap.draining) {
             self.drain_released_pools();
         }
         let _ = self.sweep();
-        Ok(())
     }
 
     /// Makes the requester wait on the device for the next stream, from `cursor` on, that has

@@ -50,7 +50,7 @@ pub(crate) struct Attempt {
     pub(crate) device_full: bool,
     pub(crate) misaligned: bool,
     /// Under `cross_stream:wait`: grow only within the slack, as other streams may have memory.
-    frugal: bool,
+    pub(crate) frugal: bool,
     next_lender: u32,
     started: bool,
     met_limit: bool,
@@ -203,7 +203,10 @@ impl<P: Platform> Work<'_, P> {
             return Ok(step);
         }
         if lags {
-            self.catch_up(need.stream, Handover::Routine { requester: need.stream })?;
+            self.take_stock(need.stream, Handover::Routine { requester: need.stream })?;
+            if self.heap(|heap| attempt.may_map(heap).is_ok()) {
+                self.unmap_finished();
+            }
         }
         loop {
             let early = self.heap(|heap| {
@@ -270,9 +273,10 @@ impl<P: Platform> Work<'_, P> {
         shortage: &Shortage,
         attempt: &mut Attempt,
     ) -> Result<bool> {
+        let may_unmap = self.heap(|heap| attempt.may_map(heap));
         if !attempt.frugal && !core::mem::replace(&mut attempt.met_limit, true) {
             self.heap(|heap| heap.tally.counts.retries += 1);
-            let _ = self.release_leftovers();
+            let _ = may_unmap.and_then(|()| self.release_leftovers());
             return Ok(true);
         }
         if self.borrow_from_next(need, &mut attempt.next_lender)? {
@@ -281,8 +285,11 @@ impl<P: Platform> Work<'_, P> {
         if core::mem::take(&mut attempt.frugal) {
             return Ok(true);
         }
-        self.heap(|heap| attempt.may_map(heap))?;
+        may_unmap?;
         let mut released = self.release_pages(shortage.scope, shortage.bytes, false);
+        if released == 0 && attempt.wait == Wait::Anything {
+            self.settle_ordered_frees()?;
+        }
         if released == 0 && need.kind != Kind::Ordered {
             released = self.trim_ordered_pool(shortage.bytes)?;
         }

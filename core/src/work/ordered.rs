@@ -3,7 +3,7 @@
 use super::paged::Growth;
 use super::{Attempt, Work, is_out_of_memory};
 use crate::books::{BlockIx, Need, RegionIx, StreamIx};
-use crate::hal::{Device, OrderedMemory, StreamHandle};
+use crate::hal::{Device, OrderedMemory};
 use crate::platform::Platform;
 use crate::{Address, Error, Feature, Result};
 
@@ -42,20 +42,22 @@ impl<'a, P: Platform> Work<'a, P> {
             }
             answer => answer?,
         };
-        let start = at.0.next_multiple_of(need.alignment);
+        let aligned = at.0.next_multiple_of(need.alignment);
+        let fits = aligned + need.size <= at.0 + bytes;
+        let start = if fits { aligned } else { at.0 };
         let block = self.heap(|heap| {
             heap.need_blocks(1)?;
-            let block = heap.lone_block(start, bytes, RegionIx::NIL);
+            let block = heap.lone_block(start, at.0 + bytes - start, RegionIx::NIL);
             // With no neighbours, a link is free to hold the distance from the driver's address.
             heap.blocks[block].before = BlockIx((start - at.0) as u32);
             heap.blocks[block].shelf = need.home;
-            heap.add_backed(need.pool, bytes);
+            heap.add_backed(need.pool, heap.blocks[block].size);
             Ok(block)
         });
         let block =
             block.or_else(|error| self.heed(pool.free_on(stream, at, bytes)).and(Err(error)))?;
         let _ = self.watch_ordered_pool();
-        if start + need.size <= at.0 + bytes {
+        if fits {
             return Ok(Ok(block));
         }
         self.heap(|heap| heap.return_unused(block));
@@ -87,6 +89,23 @@ impl<'a, P: Platform> Work<'a, P> {
         stream.map_or(Ok(()), |stream| self.heed(self.streams().synchronize_stream(stream)))
     }
 
+    /// Lets the driver's pool reuse the blocks that went back on the service stream.
+    pub(crate) fn settle_ordered_frees(&self) -> Result<()> {
+        match self.heap(|heap| heap.tally.ordered_reserved > heap.in_ordered_blocks()) {
+            true => self.settle_service_stream(),
+            false => Ok(()),
+        }
+    }
+
+    /// What the driver handed out for a block, if it is one of its pool's: the padding before the
+    /// block included.
+    pub(crate) fn taken_for(&self, block: BlockIx) -> Option<(Address, u64)> {
+        self.heap(|heap| {
+            let (at, _) = heap.ordered_allocation(block)?;
+            Some((at, heap.blocks[block].end() - at.0))
+        })
+    }
+
     /// Returns how many bytes went back to the device.
     pub(crate) fn trim_ordered_pool(&mut self, bytes: u64) -> Result<u64> {
         let before = self.heap(|heap| heap.tally.ordered_reserved);
@@ -98,24 +117,25 @@ impl<'a, P: Platform> Work<'a, P> {
     }
 
     /// Gives a freed block to the driver, and says whether it could yet. Its own stream orders the
-    /// free; if that stream cannot be used, the free waits until the block's work has ended.
+    /// free; if that stream cannot be used, the free waits until the block's work has ended. From
+    /// then on any stream will do, and the block's own may be far behind with other work.
     pub(crate) fn return_ordered(&mut self, block: BlockIx, caller: StreamIx) -> Result<bool> {
-        let (slot, taken, finished, own) = self.heap(|heap| {
-            let owner = heap.shelves[heap.blocks[block].shelf].owner;
-            let own = heap.may_fence(owner, caller).then(|| heap.streams[owner].handle());
-            (heap.blocks[block], heap.ordered_allocation(block), heap.is_finished(block), own)
+        let (slot, finished, orderer, handle) = self.heap(|heap| {
+            let (slot, finished) = (heap.blocks[block], heap.is_finished(block));
+            let orderer = if finished { caller } else { heap.shelves[slot.shelf].owner };
+            let handle = heap.may_fence(orderer, caller).then(|| heap.streams[orderer].handle());
+            (slot, finished, orderer, handle)
         });
-        let stream: StreamHandle = match own {
-            Some(stream) if !self.is_capturing(stream)? => stream,
-            _ if finished => self.service_stream()?,
+        let (orderer, stream) = match handle {
+            Some(stream) if !self.is_capturing(stream)? => (orderer, stream),
+            _ if finished => (StreamIx::NIL, self.service_stream()?),
             _ => return Ok(false),
         };
-        let (at, bytes) = taken.ok_or(Error::UnknownAddress(Address(slot.address)))?;
-        self.heed(self.ordered()?.free_on(stream, at, bytes))?;
+        let taken = self.taken_for(block).ok_or(Error::UnknownAddress(Address(slot.address)))?;
+        self.heed(self.ordered()?.free_on(stream, taken.0, taken.1))?;
         self.heap(|heap| {
             // Only a fence after the free shows that the driver can trim it.
-            let owner = heap.shelves[slot.shelf].owner;
-            heap.streams[owner].note_free();
+            heap.streams[orderer].note_free();
             heap.unpark(block);
             let pool = heap.zones[heap.zone_of(block)].pool;
             heap.pools[pool].backed -= slot.size;

@@ -3,7 +3,7 @@
 use super::pages::Source;
 use super::{Attempt, Work, is_out_of_memory};
 use crate::books::{BlockIx, Claim, Goal, Heap, Need, RegionIx, Scope, Terms, Window};
-use crate::hal::ErrorKind;
+use crate::hal::{Device, ErrorKind, Quirks};
 use crate::platform::{Platform, Storage};
 use crate::{Address, Error, Result, TableName};
 
@@ -110,6 +110,11 @@ impl<P: Platform> Work<'_, P> {
                     bounded = false;
                 }
                 Plan::Claimed(claim) => {
+                    let lacking = self.lacking_on_device(&claim, attempt);
+                    if lacking != Ok(0) {
+                        self.heap(|heap| heap.withdraw(&claim));
+                        return Ok(Some(Err(lacking?)));
+                    }
                     let Err(error) = self.map_claim(&claim, need) else {
                         return Ok(Some(Ok(self.heap(|heap| heap.commit(&claim, need)))));
                     };
@@ -127,6 +132,24 @@ impl<P: Platform> Work<'_, P> {
                 }
             }
         }
+    }
+
+    /// A driver that keeps released pages is asked first: there a growth that fails half way would
+    /// lose all that it took.
+    fn lacking_on_device(&self, claim: &Claim, attempt: &mut Attempt) -> Result<u64> {
+        let keeps_pages = Quirks::RELEASE_LEAKS | Quirks::RELEASE_NEEDS_UNRESERVE;
+        if claim.created == 0 || !self.device.quirks().intersects(keeps_pages) {
+            return Ok(0);
+        }
+        let free = self.heed(self.device.free_bytes())?;
+        let (page_size, reserved) = self.heap(|heap| {
+            (heap.regions[heap.blocks[claim.first].region].page_size, heap.tally.reserved())
+        });
+        let lacking = (claim.created * page_size).saturating_sub(free);
+        if lacking > 0 {
+            attempt.note_device_full(reserved + free);
+        }
+        Ok(lacking)
     }
 
     fn plan(&self, place: Place, need: &Need, attempt: &Attempt, bounded: bool) -> Result<Plan> {

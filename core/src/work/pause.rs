@@ -86,8 +86,9 @@ impl<'a, P: Platform> Work<'a, P> {
     /// Returns how many bytes the limit is short of, if it is.
     pub(crate) fn refill_pool(&mut self, pool: PoolIx) -> Result<Result<(), u64>> {
         self.empty_pool(pool)?;
-        let short = self.heap(|heap| {
-            (heap.tally.reserved() + heap.pools[pool].backed).saturating_sub(heap.policy.limit)
+        let short = self.heap(|heap| match heap.pools[pool].backed {
+            0 => 0,
+            bytes => (heap.tally.reserved() + bytes).saturating_sub(heap.policy.limit),
         });
         if short > 0 {
             return Ok(Err(short));

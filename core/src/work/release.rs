@@ -118,17 +118,23 @@ impl<P: Platform> Work<'_, P> {
 
     /// Gives back all but custom segments, whatever their state. No work is left on the device.
     pub(crate) fn tear_down(&mut self) {
+        let mut all_unmapped = true;
         for mapping in self.shop.mappings.table.indices() {
             let slot = self.shop.mappings.table[mapping];
-            if slot.bytes > 0 && (!slot.mapped || twice(|| self.unmap(mapping)).is_ok()) {
+            if slot.mapped && twice(|| self.unmap(mapping)).is_err() {
+                all_unmapped = false;
+            } else if slot.bytes > 0 {
                 let _ = twice(|| self.let_go(mapping));
             }
         }
-        self.close_all_mirrors();
+        if all_unmapped {
+            self.close_all_mirrors();
+        }
         let device = self.device;
         for block in self.heap(|heap| heap.blocks.indices()) {
-            let taken = self.heap(|heap| heap.ordered_allocation(block));
-            if let (Some((at, bytes)), Some(pool)) = (taken, device.ordered_memory()) {
+            if let (Some((at, bytes)), Some(pool)) =
+                (self.taken_for(block), device.ordered_memory())
+            {
                 let _ = twice(|| Ok(pool.free_on(self.service_stream()?, at, bytes)?));
             }
         }
@@ -142,7 +148,8 @@ impl<P: Platform> Work<'_, P> {
             let at = Address(slot.base);
             let _ = match (slot.zone != ZoneIx::NIL, kind, device.plain_memory()) {
                 (true, Kind::Plain, Some(plain)) => twice(|| Ok(plain.free(at, slot.bytes)?)),
-                (true, kind, _) if kind.maps() => {
+                // Freeing addresses that may have a mapping can crash a driver.
+                (true, kind, _) if kind.maps() && all_unmapped => {
                     twice(|| Ok(self.vm()?.unreserve(at, slot.bytes)?))
                 }
                 _ => Ok(()),

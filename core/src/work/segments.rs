@@ -41,7 +41,10 @@ impl<S: Storage> Heap<S> {
         }
         let room = attempt.room(self, need).min(self.pool_room(need.pool));
         let fits = |&size: &u64| size <= room.min(self.policy.largest);
-        let exact = (need.size + padding).next_multiple_of(self.policy.quantum);
+        // Two quanta hold a whole one, however the segment is aligned.
+        let exact = (need.size + padding).max(2 * self.policy.quantum);
+        // Short of the limit, another stream's memory is better than a segment that nothing shares.
+        let (least, exact) = if attempt.frugal { (wanted, wanted) } else { (least, exact) };
         Ok([wanted, least, exact].into_iter().find(fits).ok_or(exact.saturating_sub(room)))
     }
 
@@ -58,7 +61,12 @@ impl<S: Storage> Heap<S> {
             at.0.checked_add(bytes).filter(|end| end.checked_add(self.policy.quantum).is_some());
         let block = self.add_segment(need.home, at.0..end.ok_or(Error::UnknownAddress(at))?)?;
         let claimed = self.claim_fresh(block, need);
-        attempt.misaligned |= claimed.is_none();
+        if claimed.is_none() {
+            // No stream has used it, so it is idle under every policy, and can make room.
+            attempt.misaligned = true;
+            self.unshelve(block);
+            self.stock(block, self.zones[need.zone].common, 0);
+        }
         Ok(claimed)
     }
 }
