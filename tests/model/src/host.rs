@@ -1,0 +1,105 @@
+//! The platform: tables on the heap, a reclaim hook, and a custom backing that keeps a ledger.
+
+use crate::locks::{self, Watched};
+use crate::shadow::Shadow;
+use pagequilt::hal::{self, Device, DriverError, ErrorKind, StreamHandle};
+use pagequilt::platform::{Slot, Storage};
+use pagequilt::{Address, Platform};
+use pagequilt_hal_mock::MockDevice;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+pub(crate) type Allocator = pagequilt::Allocator<Host>;
+
+pub(crate) struct OnHeap;
+
+impl Storage for OnHeap {
+    type Table<T: Slot> = Vec<T>;
+
+    fn take<T: Slot>(&mut self, len: usize) -> Option<Vec<T>> {
+        Some(vec![bytemuck::Zeroable::zeroed(); len])
+    }
+}
+
+/// What the platform keeps, which outlives the allocator.
+pub(crate) struct Surroundings {
+    pub(crate) device: MockDevice,
+    /// The model's shadow, which it lends for the length of a call.
+    pub(crate) shadow: RefCell<Shadow>,
+    /// How many more blocks the hook will free.
+    pub(crate) hook_frees: Cell<u8>,
+    pub(crate) hook_calls: Cell<u64>,
+    /// The key and size of each custom segment that is out.
+    pub(crate) segments: RefCell<BTreeMap<Address, (u64, u64)>>,
+    /// Segments that came back while the device could not take them.
+    pub(crate) undelivered: RefCell<Vec<(Address, u64)>>,
+    pub(crate) capturing: Cell<bool>,
+}
+
+impl Surroundings {
+    pub(crate) fn new(device: &MockDevice, shadow: Shadow) -> Self {
+        Self {
+            device: device.clone(),
+            shadow: RefCell::new(shadow),
+            hook_frees: Cell::default(),
+            hook_calls: Cell::default(),
+            segments: RefCell::default(),
+            undelivered: RefCell::default(),
+            capturing: Cell::default(),
+        }
+    }
+
+    pub(crate) fn deliver_segments(&self) {
+        let open = !self.capturing.get() && !self.device.is_lost();
+        if let Some(plain) = self.device.plain_memory().filter(|_| open) {
+            self.undelivered.borrow_mut().retain(|&(at, bytes)| plain.free(at, bytes).is_err());
+        }
+    }
+}
+
+pub(crate) struct Host(pub(crate) Rc<Surroundings>);
+
+fn assert_unlocked() {
+    assert!(!locks::fast_is_held() && !locks::slow_is_held(), "a hook ran under a lock");
+}
+
+impl Platform for Host {
+    type Device = MockDevice;
+    type Storage = OnHeap;
+    type FastLock<T> = Watched<T, true>;
+    type SlowLock<T> = Watched<T, false>;
+
+    fn device(&self) -> &MockDevice {
+        &self.0.device
+    }
+
+    fn reclaim(&self, allocator: &Allocator, _bytes: u64) -> bool {
+        assert_unlocked();
+        self.0.hook_calls.set(self.0.hook_calls.get() + 1);
+        let Some(left) = self.0.hook_frees.get().checked_sub(1) else { return false };
+        self.0.hook_frees.set(left);
+        self.0.shadow.borrow_mut().free_any(allocator, left)
+    }
+
+    fn allocate_custom(
+        &self,
+        key: u64,
+        bytes: u64,
+        _stream: Option<StreamHandle>,
+    ) -> hal::Result<Address> {
+        assert_unlocked();
+        let refusal = DriverError::new(ErrorKind::OutOfMemory, "allocate_custom", 0);
+        let at = self.0.device.plain_memory().ok_or(refusal)?.allocate(bytes)?;
+        self.0.segments.borrow_mut().insert(at, (key, bytes));
+        Ok(at)
+    }
+
+    fn free_custom(&self, key: u64, at: Address, bytes: u64) {
+        assert_unlocked();
+        let taken = self.0.segments.borrow_mut().remove(&at);
+        assert_eq!(taken, Some((key, bytes)), "a custom segment comes back once, as it was taken");
+        self.0.undelivered.borrow_mut().push((at, bytes));
+        self.0.deliver_segments();
+    }
+}

@@ -1,0 +1,54 @@
+//! One interpreter of operations and one shadow model, for property tests and fuzz targets.
+//!
+//! A [`Program`] is a [`Setup`] and a list of [`Op`]s. [`Program::run`] plays it on the real
+//! allocator over the mock device, as a correct user would: it fills each block on its stream, and
+//! checks it on every stream that uses it. It panics at the first of these:
+//!
+//! - an answer or an error that the shadow does not expect;
+//! - blocks that overlap, or anything in the mock's verdict, such as a race or a leak;
+//! - a broken invariant, or statistics that differ from the shadow or from the mock's books;
+//! - memory held past the limit, or a refusal of a request that could have fitted;
+//! - a driver call, a wait or a hook where none is allowed, or a call that does not end.
+#![forbid(unsafe_code)]
+
+mod audit;
+mod host;
+mod locks;
+mod model;
+mod op;
+mod ops;
+pub mod parsers;
+mod program;
+mod refusal;
+mod setup;
+mod shadow;
+
+pub use op::*;
+pub use program::{Faults, Program};
+pub use setup::{Setup, Tables};
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// Runs the program that the bytes stand for. A fuzzer counts only inputs, so this prints a line
+/// for each million operations.
+pub fn fuzz(bytes: &[u8], faults: Faults) {
+    static OPERATIONS: AtomicU64 = AtomicU64::new(0);
+    let count = Program::from_bytes(bytes, faults).run() as u64;
+    let total = OPERATIONS.fetch_add(count, Ordering::Relaxed) + count;
+    if total % 1_000_000 < count {
+        eprintln!("operations: {total}");
+    }
+}
+
+/// Checks one input, and panics if something is wrong.
+pub type Target = fn(&[u8]);
+
+/// Each fuzz target, by the name of its program and of its corpus.
+pub const TARGETS: &[(&str, Target)] = &[
+    ("ops", |bytes| fuzz(bytes, Faults::Off)),
+    ("faults", |bytes| fuzz(bytes, Faults::On)),
+    ("config", parsers::config),
+    ("size", parsers::size),
+    ("trace", parsers::trace),
+    ("snapshot", parsers::snapshot),
+];

@@ -1,0 +1,181 @@
+//! Allocating and freeing.
+
+use crate::model::Model;
+use crate::shadow::{Kind, Place};
+use crate::{FreeBy, Options, Patience, Size};
+use pagequilt::config::CrossStream;
+use pagequilt::hal::Probe;
+use pagequilt::inspect::{BlockState, EventKind};
+use pagequilt::{Address, Block, Error, Request, Result, Tag, Wait};
+use pagequilt_hal_mock::Call;
+use std::rc::Rc;
+use std::time::Duration;
+
+/// How often the allocator has done what only some calls may do.
+#[derive(Debug)]
+pub(crate) struct Effort {
+    calls: u64,
+    host_waits: u64,
+    device_waits: u64,
+    hook_calls: u64,
+    retries: u64,
+    /// The work that is queued on the streams that nobody may wait for.
+    untouchable: usize,
+    on_default_stream: usize,
+}
+
+impl Model {
+    pub(crate) fn effort(&self) -> Effort {
+        let waits = [Call::WaitOnHost, Call::SynchronizeStream, Call::SynchronizeDevice];
+        let untouchable =
+            self.shadow.streams.iter().filter(|it| it.never_waited_for && !it.awaited);
+        Effort {
+            calls: self.device.total_calls(),
+            host_waits: waits.map(|call| self.device.calls(call)).iter().sum(),
+            device_waits: self.device.calls(Call::WaitOnDevice),
+            hook_calls: self.around.hook_calls.get(),
+            retries: self.allocator.stats().num_alloc_retries,
+            untouchable: untouchable.map(|stream| self.device.queued(stream.handle)).sum(),
+            on_default_stream: self.device.queued(self.default_stream),
+        }
+    }
+
+    fn judge_effort(&self, before: &Effort, wait: Wait) {
+        if self.intruded {
+            return;
+        }
+        let (now, mode) = (self.effort(), self.setup.config.cross_stream);
+        let at_limit = now.retries > before.retries;
+        assert!(wait > Wait::CachedOnly || now.calls == before.calls, "a hit called the driver");
+        let blocked = (now.host_waits, now.hook_calls) != (before.host_waits, before.hook_calls);
+        assert!(!blocked || (wait == Wait::Anything && at_limit), "the thread waited");
+        let stalled = now.on_default_stream < before.on_default_stream;
+        assert!(!stalled || wait == Wait::Anything, "the thread stalled in the driver");
+        let may_wait = mode == CrossStream::Wait || (mode == CrossStream::Finished && at_limit);
+        assert!(may_wait || now.device_waits == before.device_waits, "the stream waited");
+        assert!(now.untouchable >= before.untouchable, "a stream was waited for against its wish");
+    }
+
+    pub(crate) fn allocate(&mut self, stream: u8, size: Size, options: Option<Options>) {
+        let Some(stream) = self.shadow.stream(stream) else { return };
+        let Options { alignment_log2, pool, tag, patience } = options.unwrap_or_default();
+        let wait = match patience {
+            Patience::Anything => Wait::Anything,
+            Patience::NoHostWait => Wait::NoHostWait,
+            Patience::CachedOnly => Wait::CachedOnly,
+        };
+        let alignment = 1 << (alignment_log2.unwrap_or(0) % 24);
+        let captured = self.shadow.capture_pool().filter(|_| self.shadow.is_capturing(stream));
+        let pool = captured.or(pool.map(|pool| self.shadow.pool(pool)));
+        self.request(stream, self.shadow.bytes(size), alignment, pool, tag % 8, wait);
+    }
+
+    /// Returns whether it got a block.
+    pub(crate) fn request(
+        &mut self,
+        stream: Place,
+        bytes: u64,
+        alignment: u64,
+        pool: Option<Place>,
+        tag: u8,
+        wait: Wait,
+    ) -> bool {
+        let (id, tag) = (self.shadow.streams[stream].id, Tag(u64::from(tag) * 17));
+        let request = Request::new(bytes, id).aligned(alignment).tagged(tag).waiting(wait);
+        let request = pool.map_or(request, |pool| request.in_pool(self.shadow.pools[pool].id));
+        let pool = pool.unwrap_or(self.shadow.routed_pool(stream));
+        if wait == Wait::NoHostWait {
+            let _ = self.device.delay(self.default_stream, Duration::ZERO);
+        }
+        let before = self.effort();
+        let answer = match request == Request::new(bytes, id) {
+            true if bytes % 3 == 1 => self.call(|allocator| {
+                Rc::get_mut(allocator).expect("it has one owner").allocate_mut(bytes, id)
+            }),
+            true => self.contended(|allocator| allocator.allocate(bytes, id)),
+            false => self.contended(|allocator| allocator.allocate_with(request)),
+        };
+        self.judge_effort(&before, wait);
+        match answer {
+            Ok(block) => {
+                assert!(!self.lost, "a lost device served a request");
+                assert_eq!(block.size(), bytes);
+                assert!(block.address().0.is_multiple_of(alignment), "{block:?} is misaligned");
+                self.expect_event(EventKind::Allocate, block.address(), bytes);
+                self.shadow.admit(block, stream, pool, tag);
+                return true;
+            }
+            Err(Error::WouldBlock) if wait < Wait::Anything => {}
+            Err(Error::PoolPaused) if self.shadow.pools[pool].paused => {}
+            Err(Error::OutOfMemory(report)) => {
+                assert_eq!(report.requested, bytes);
+                self.judge_request(&report, alignment, pool);
+            }
+            Err(error) => _ = self.accept::<()>(Err(error)),
+        }
+        false
+    }
+
+    fn expect_event(&self, kind: EventKind, address: Address, size: u64) {
+        if self.recording && self.setup.capacity().history > 8 && !self.intruded {
+            let mut events = Vec::new();
+            self.allocator.history(&mut events, &mut Vec::new());
+            let event = events.iter().rfind(|event| event.kind == kind);
+            assert_eq!(event.map(|event| (event.address, event.size)), Some((address, size)));
+        }
+    }
+
+    pub(crate) fn handle_at(&self, address: Address) -> Block {
+        self.allocator.block_at(address).expect("a live block is found by its address")
+    }
+
+    pub(crate) fn free(&mut self, nth: u8, by: FreeBy) {
+        let Some(block) = self.shadow.block(nth) else { return };
+        let owner = self.shadow.blocks[block].data.stream;
+        let last_user = match by {
+            FreeBy::OwnStream => Some(owner).filter(|&it| !self.shadow.streams[it].retired),
+            FreeBy::Stream(stream) => self.shadow.stream(stream),
+            _ => None,
+        };
+        if let Some(stream) = last_user {
+            return self.free_on(block, stream);
+        }
+        let live = self.shadow.dismiss(block);
+        let (address, calls) = (live.data.address, self.device.total_calls());
+        let handle = if by == FreeBy::Lookup { Some(self.handle_at(address)) } else { live.handle };
+        let answer = self.call(|allocator| match (handle, by) {
+            (None, _) | (_, FreeBy::Address) => allocator.free_address(address),
+            (Some(handle), FreeBy::Exclusive) => {
+                Rc::get_mut(allocator).expect("it has one owner").free_mut(handle)
+            }
+            (Some(handle), _) => allocator.free(handle),
+        });
+        self.shadow.expect_freed(answer);
+        if !matches!(self.shadow.pools[live.data.pool].kind, Kind::Ordered | Kind::Guarded) {
+            assert_eq!(self.device.total_calls(), calls, "a free called the driver");
+            self.expect_event(EventKind::Free, address, live.data.len);
+        }
+        let state = self.allocator.lookup(address).map(|block| block.state);
+        assert_ne!(state, Some(BlockState::Live), "the block is live after its free");
+    }
+
+    fn free_on(&mut self, block: Place, stream: Place) {
+        let id = self.shadow.streams[stream].id;
+        let data = &self.shadow.blocks[block].data;
+        let (address, owner, pool) = (data.address, data.stream, data.pool);
+        // A stream that could not be recorded must not have read the block.
+        let roomy = self.setup.tables == crate::Tables::Roomy;
+        if roomy && data.word.is_some() && self.shadow.join_readers(owner, pool, stream) {
+            self.shadow.blocks[block].data.readers.push(stream);
+        }
+        let mut live = self.shadow.dismiss(block);
+        let handle = live.handle.take().unwrap_or_else(|| self.handle_at(address));
+        let answer: Result<()> = self.call(|allocator| allocator.free_on(handle, id));
+        if let Err(Error::TableFull(_)) = answer {
+            self.accept(answer);
+            self.shadow.blocks.push(live);
+        } else {
+            self.shadow.expect_freed(answer);
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Deferred work, trimming, limits and statistics.
+
+use crate::model::Model;
+use crate::shadow::Kind;
+use crate::{CareOp, Tables};
+use pagequilt::config::Limit;
+use pagequilt::{Error, Feature, Wait};
+
+impl Model {
+    pub(crate) fn care_op(&mut self, op: CareOp) {
+        match op {
+            CareOp::Poll => {
+                let answer = self.contended(|allocator| allocator.poll());
+                self.accept(answer);
+            }
+            CareOp::Trim => self.trim(),
+            CareOp::Synchronize => self.synchronize(),
+            CareOp::Prewarm(size) => self.prewarm(self.shadow.bytes(size)),
+            CareOp::Floor(share) => {
+                self.floor = self.shadow.share(share) / 2;
+                self.allocator.set_floor(self.floor);
+            }
+            CareOp::Limit(share) => {
+                let limit = self.shadow.share(share);
+                let answer = self.call(|allocator| allocator.set_limit(Limit::Bytes(limit)));
+                self.limit = limit;
+                self.accept(answer);
+                assert_eq!(self.allocator.config().limit, Limit::Bytes(limit));
+            }
+            CareOp::Neighbour(share) => {
+                self.device.return_memory(u64::MAX);
+                self.device.take_memory(self.shadow.share(share) / 2);
+            }
+            CareOp::Hook(frees) => self.around.hook_frees.set(frees % 8),
+            CareOp::History(on) => {
+                self.allocator.record_history(on);
+                self.recording = on;
+            }
+            CareOp::ResetStats => {
+                self.allocator.reset_peak_stats();
+                self.allocator.reset_accumulated_stats();
+                let stats = self.allocator.stats();
+                for gauge in [stats.active_bytes.all, stats.allocation.all, stats.segment.all] {
+                    assert_eq!((gauge.peak, gauge.allocated, gauge.freed), (gauge.current, 0, 0));
+                }
+            }
+            CareOp::TakeAvailable(stream) => self.take_available(stream),
+        }
+    }
+
+    fn reserved(&self) -> u64 {
+        self.allocator.stats().reserved_bytes.all.current
+    }
+
+    fn trim(&mut self) {
+        let before = self.reserved();
+        let answer = self.contended(|allocator| allocator.trim());
+        let Some(returned) = self.accept(answer).filter(|_| self.undisturbed()) else { return };
+        assert_eq!(returned, before.saturating_sub(self.reserved()), "trim says what went back");
+        if self.floor == 0 && self.could_wait() {
+            assert_eq!(self.idle_bytes(None), 0, "idle memory stays after a trim");
+        }
+    }
+
+    fn synchronize(&mut self) {
+        let answer = self.contended(|allocator| allocator.synchronize());
+        if self.shadow.capture.is_some() {
+            self.expect_error(answer, Error::Capturing);
+        } else if self.accept(answer).is_some() && self.undisturbed() {
+            assert_eq!(self.allocator.stats().pending_bytes, 0, "blocks wait for no work");
+        }
+    }
+
+    fn prewarm(&mut self, bytes: u64) {
+        let kind = self.shadow.pools[0].kind;
+        match self.contended(|allocator| allocator.prewarm(bytes)) {
+            Err(Error::PoolPaused) if self.shadow.pools[0].paused => {}
+            Err(Error::Unsupported(Feature::Caching)) if kind == Kind::Guarded => {}
+            Err(Error::OutOfMemory(report)) => self.judge_request(&report, 1, 0),
+            answer => {
+                let promised = self.accept(answer).is_some() && self.promises_hits(kind);
+                if let Some(stream) = self.shadow.stream(bytes as u8).filter(|_| promised) {
+                    let hit = self.request(stream, bytes, 1, Some(0), 0, Wait::CachedOnly);
+                    assert!(hit, "prewarmed memory is not cached");
+                }
+            }
+        }
+    }
+
+    fn promises_hits(&self, kind: Kind) -> bool {
+        let splits = kind == Kind::Paged || self.setup.config.max_split_size == u64::MAX;
+        let caches = matches!(kind, Kind::Paged | Kind::Segments | Kind::Arena);
+        let alone = self.undisturbed() && !self.expects_intruders();
+        caches && splits && alone && self.setup.tables == Tables::Roomy
+    }
+
+    fn take_available(&mut self, nth: u8) {
+        let Some(stream) = self.shadow.stream(nth) else { return };
+        let available = self.allocator.available(self.shadow.streams[stream].id);
+        let available = available.expect("the stream is registered");
+        assert!(available.largest_block <= available.bytes);
+        let pool = &self.shadow.pools[self.shadow.routed_pool(stream)];
+        let unrounded = self.setup.config.roundup_divisions[0] == 0;
+        let allowed = (1..=self.limit.min(pool.limit)).contains(&available.largest_block);
+        if allowed && unrounded && self.promises_hits(pool.kind) {
+            let hit = self.request(stream, available.largest_block, 1, None, 0, Wait::CachedOnly);
+            assert!(hit, "{available:?} could not be had");
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! Captures and replays on the mock, and checkpoints.
+
+use crate::model::Model;
+use crate::shadow::{Capture, Data, Kind, Live, Place, pick};
+use crate::{GraphOp, Pinning, Source};
+use pagequilt::hal::Graphs;
+use pagequilt::{CaptureId, Error, Feature};
+
+impl Model {
+    pub(crate) fn graph_op(&mut self, op: GraphOp) {
+        match op {
+            // Whatever comes next ends a capture, so that programs spend most of their time outside.
+            GraphOp::Begin { .. } | GraphOp::BeginUndeclared(_)
+                if self.shadow.capture.is_some() =>
+            {
+                self.end_capture(true);
+            }
+            GraphOp::Begin { pool, stream } => self.declare_capture(pool, stream),
+            GraphOp::BeginUndeclared(nth) => {
+                // Nobody can ask a foreign stream whether it is capturing.
+                let stream = self.shadow.stream(nth).filter(|&it| !self.shadow.streams[it].foreign);
+                stream.into_iter().for_each(|stream| self.begin_capture(stream, None));
+            }
+            GraphOp::End => self.end_capture(true),
+            GraphOp::Abort => self.end_capture(false),
+            GraphOp::Replay(nth) => self.replay(nth),
+            GraphOp::Destroy(nth) => {
+                let Some(at) = pick(0..self.shadow.graphs.len(), nth) else { return };
+                self.replay(nth);
+                let (graph, pool) = self.shadow.graphs.remove(at);
+                let _ = self.device.release_graph(graph);
+                self.shadow.pools[pool].references += 1;
+                self.release_pool(pool);
+            }
+            GraphOp::Checkpoint(nth) => {
+                let Some(pool) = self.private_pool(nth) else { return };
+                let mut blocks = Vec::new();
+                self.allocator
+                    .checkpoint(self.shadow.pools[pool].id, &mut blocks)
+                    .expect("it exists");
+                let live = self.shadow.blocks.iter().filter(|block| block.data.pool == pool);
+                assert_eq!(blocks.len(), live.count(), "a checkpoint lists the live blocks");
+                self.shadow.pools[pool].checkpoint =
+                    Some(blocks).filter(|_| self.shadow.pools[pool].graph);
+            }
+            GraphOp::Restore(nth) => {
+                self.private_pool(nth).into_iter().for_each(|it| self.restore(it))
+            }
+        }
+    }
+
+    fn private_pool(&self, nth: u8) -> Option<Place> {
+        pick((1..self.shadow.pools.len()).filter(|&pool| self.shadow.references(pool) > 0), nth)
+    }
+
+    fn declare_capture(&mut self, pool: u8, stream: u8) {
+        if self.private_pool(pool).is_none() {
+            self.create_pool(Source::Auto, Pinning::Loose, None);
+        }
+        let (Some(pool), Some(stream)) = (self.private_pool(pool), self.shadow.stream(stream))
+        else {
+            return;
+        };
+        let id = self.shadow.pools[pool].id;
+        let answer = self.call(|allocator| allocator.begin_capture(id));
+        if self.shadow.pools[pool].paused {
+            self.expect_error(answer, Error::PoolPaused);
+        } else if self.shadow.pools[pool].kind == Kind::Ordered {
+            self.expect_error(answer, Error::Unsupported(Feature::Graphs));
+        } else if let Some(capture) = self.accept(answer) {
+            self.shadow.pools[pool].graph = true;
+            self.begin_capture(stream, Some((capture, pool)));
+        }
+    }
+
+    fn begin_capture(&mut self, stream: Place, declared: Option<(CaptureId, Place)>) {
+        let begun = self.device.begin_capture(self.shadow.streams[stream].handle);
+        assert!(begun.is_ok() || self.device.is_lost());
+        self.shadow.capture = Some(Capture { stream, declared });
+        self.around.capturing.set(true);
+    }
+
+    pub(crate) fn end_capture(&mut self, keep: bool) {
+        let Some(Capture { stream, declared }) = self.shadow.capture else { return };
+        let graph = self.device.end_capture(self.shadow.streams[stream].handle);
+        assert!(graph.is_ok() || self.device.is_lost(), "the capture was broken");
+        self.shadow.capture = None;
+        self.shadow.blocks.iter_mut().for_each(|block| block.captured = None);
+        self.around.capturing.set(false);
+        self.around.deliver_segments();
+        let ended = match (declared, graph) {
+            (Some((capture, pool)), Ok(graph)) if keep => {
+                self.shadow.graphs.push((graph, pool));
+                self.call(|allocator| allocator.end_capture(capture))
+            }
+            (_, graph) => {
+                let _ = graph.map(|graph| self.device.release_graph(graph));
+                declared
+                    .map_or(Ok(()), |(id, _)| self.call(|allocator| allocator.abort_capture(id)))
+            }
+        };
+        ended.expect("the capture was open");
+        self.ended.capture = declared.map(|(capture, _)| capture).or(self.ended.capture);
+    }
+
+    fn replay(&mut self, nth: u8) {
+        let Some(at) = pick(0..self.shadow.graphs.len(), nth) else { return };
+        let (graph, pool) = self.shadow.graphs[at];
+        let workers = self.shadow.pools[pool].workers.clone();
+        if self.shadow.pools[pool].paused || workers.iter().any(|&it| self.shadow.is_capturing(it))
+        {
+            return;
+        }
+        // Its addresses may have been those of blocks from before the pool's first capture.
+        if workers.into_iter().all(|worker| self.shadow.order(self.replays, worker).is_ok()) {
+            let _ = self.device.launch(graph, self.replays);
+        }
+    }
+
+    fn restore(&mut self, pool: Place) {
+        let slot = &self.shadow.pools[pool];
+        let (id, mut wanted) = (slot.id, slot.checkpoint.clone().unwrap_or_default());
+        let answer = self.allocator.restore(id, &mut wanted);
+        if slot.paused {
+            return self.expect_error(answer, Error::PoolPaused);
+        }
+        if !slot.graph {
+            return self.expect_error(answer, Error::Unsupported(Feature::Graphs));
+        }
+        if self.accept(answer).is_none() {
+            return;
+        }
+        let blocks = std::mem::take(&mut self.shadow.blocks);
+        self.shadow.blocks = blocks.into_iter().filter(|block| block.data.pool != pool).collect();
+        for info in wanted {
+            let (address, len, tag) = (info.address, info.requested, info.tag);
+            self.shadow.assert_vacant(address, len);
+            let stream = self.shadow.streams.iter().position(|it| Some(it.id) == info.stream);
+            let (stream, readers) = (stream.unwrap_or(0), Vec::new());
+            let data = Data { address, len, pool, stream, readers, word: None };
+            self.shadow.blocks.push(Live { data, handle: None, tag, captured: None });
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Programs: drawing one from bytes or from a seed, running it, and shrinking one that fails.
+
+use crate::model::Model;
+use crate::{Op, Setup};
+use arbitrary::{Result, Unstructured};
+use std::panic;
+
+/// Keeps a program quick, and within the roomy tables.
+const MOST_OPS: usize = 400;
+
+/// Whether driver calls may fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Faults {
+    /// Only for want of memory.
+    Off,
+    /// Any call, in any way, clean-up included.
+    On,
+}
+
+/// A setup, and what to do on it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Program {
+    /// What it runs on.
+    pub setup: Setup,
+    /// What it does. It starts with two streams.
+    pub ops: Vec<Op>,
+    /// Whether it ends by dropping the allocator with its blocks live, not by freeing and trimming.
+    pub abrupt: bool,
+}
+
+/// `families` leaves some kinds of operation out, so that the rest reach deeper states.
+fn draw(u: &mut Unstructured<'_>, families: u8, faults: Faults) -> Result<Option<Op>> {
+    let has = |family: u8| families >> family & 1 == 1;
+    Ok(Some(match u.arbitrary::<u8>()? % 64 {
+        0..10 => Op::Allocate { stream: u.arbitrary()?, size: u.arbitrary()? },
+        10..17 => {
+            let (stream, size, options) = u.arbitrary()?;
+            Op::AllocateWith { stream, size, options }
+        }
+        17..30 => Op::Free { block: u.arbitrary()?, by: u.arbitrary()? },
+        30..33 => Op::Advance { stream: u.arbitrary()?, steps: u.arbitrary()? },
+        33..36 if has(0) => Op::Use { block: u.arbitrary()?, stream: u.arbitrary()? },
+        36..38 if has(1) => Op::Stream(u.arbitrary()?),
+        38..41 if has(2) => Op::Care(u.arbitrary()?),
+        41..46 if has(3) => Op::Pool(u.arbitrary()?),
+        46..51 if has(4) => Op::Graph(u.arbitrary()?),
+        51..56 if has(5) => Op::Growable(u.arbitrary()?),
+        56 if has(6) => Op::Misuse(u.arbitrary()?),
+        57..60 if has(7) => Op::Meanwhile { spell: u.arbitrary()?, does: u.arbitrary()? },
+        60.. if faults == Faults::On => Op::Fail(u.arbitrary()?),
+        _ => return Ok(None),
+    }))
+}
+
+impl Program {
+    /// The program that any bytes stand for.
+    pub fn from_bytes(bytes: &[u8], faults: Faults) -> Self {
+        let u = &mut Unstructured::new(bytes);
+        let (setup, abrupt, families) = u.arbitrary().unwrap_or_default();
+        let mut ops = Vec::new();
+        while !u.is_empty() && ops.len() < MOST_OPS {
+            ops.extend(draw(u, families, faults).ok().flatten());
+        }
+        Self { setup, ops, abrupt }
+    }
+
+    /// A random program of about a hundred operations.
+    pub fn from_seed(seed: u64, faults: Faults) -> Self {
+        let mut bytes = [0; 1024];
+        fastrand::Rng::with_seed(seed).fill(&mut bytes);
+        Self::from_bytes(&bytes, faults)
+    }
+
+    /// Runs it, and returns how many operations that was: none if the device lacks what the
+    /// settings ask for.
+    ///
+    /// # Panics
+    ///
+    /// If the allocator does anything wrong.
+    pub fn run(&self) -> usize {
+        let Some(mut model) = Model::new(&self.setup) else { return 0 };
+        self.ops.iter().for_each(|&op| model.step(op));
+        model.finish(self.abrupt);
+        self.ops.len()
+    }
+
+    /// What [`run`](Self::run) panics with, if it does.
+    pub fn failure(&self) -> Option<String> {
+        let payload = panic::catch_unwind(|| self.run()).err()?;
+        let text = payload.downcast_ref::<&str>().map(|text| text.to_string());
+        Some(text.or_else(|| payload.downcast_ref::<String>().cloned()).unwrap_or_default())
+    }
+
+    /// Takes out operations and unusual settings while it still fails.
+    #[must_use]
+    pub fn shrunk(mut self) -> Self {
+        loop {
+            let before = self.clone();
+            for run in [32, 8, 2, 1] {
+                for start in (0..self.ops.len()).step_by(run).rev() {
+                    self.keep_if_failing(|program| {
+                        program.ops.drain(start..program.ops.len().min(start + run));
+                    });
+                }
+            }
+            let usual = Setup::default();
+            macro_rules! reset {
+                ($($($field:ident).+),*) => {$(
+                    self.keep_if_failing(|program| program.setup.$($field).+ = usual.$($field).+);
+                )*};
+            }
+            reset!(profile, lag, address_seed, scarce_addresses, tables, total_bytes, granularity);
+            reset!(config.backing, config.cross_stream, config.limit, config.slack, config.quantum);
+            reset!(config.double_map, config.guard, config.max_split_size);
+            reset!(config.roundup_divisions, config.garbage_collection_threshold);
+            reset!(config.large_page_size, config.small_page_size, config.large_segment_size);
+            if self == before {
+                return self;
+            }
+        }
+    }
+
+    fn keep_if_failing(&mut self, change: impl FnOnce(&mut Self)) {
+        let mut changed = self.clone();
+        change(&mut changed);
+        let valid = changed.setup.config.validate().is_ok();
+        if changed != *self && valid && changed.failure().is_some() {
+            *self = changed;
+        }
+    }
+}
+
+/// The settings that are not the usual ones, then an operation a line.
+impl std::fmt::Display for Program {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (setup, usual) = (format!("{:?}", self.setup), format!("{:?}", Setup::default()));
+        let fields = |text: &str| -> Vec<String> {
+            let text = text.replace(" }", "").replace("config: Config { ", "");
+            text.replace("Setup { ", "").split(", ").map(str::to_owned).collect()
+        };
+        let (mut unusual, usual) = (fields(&setup), fields(&usual));
+        unusual.retain(|field| field.contains(':') && !usual.contains(field));
+        writeln!(f, "{}; abrupt: {}", unusual.join(", "), self.abrupt)?;
+        self.ops.iter().try_for_each(|op| writeln!(f, "    {op:?},"))
+    }
+}

@@ -1,0 +1,119 @@
+//! Whether a request that was refused for memory really could not fit.
+//!
+//! This knows nothing of how the allocator searches. From the listing of blocks it works out what
+//! any allocator could have had by waiting, and by giving back every page and segment that no live
+//! block touches.
+
+use crate::model::Model;
+use crate::shadow::{Kind, Place};
+use pagequilt::hal::Device;
+use pagequilt::inspect::{BlockInfo, BlockState};
+use pagequilt::{MIB, OutOfMemory};
+use std::ops::Range;
+
+/// The runs of a region's addresses that have memory behind them, and no live block.
+fn idle_runs(region: &[BlockInfo]) -> impl Iterator<Item = Range<u64>> {
+    let runs = region.split(|it| matches!(it.state, BlockState::Live | BlockState::Unmapped));
+    runs.filter_map(|run| {
+        Some(run.first()?.address.0..run.last().map(|it| it.address.0 + it.size)?)
+    })
+}
+
+impl Model {
+    /// The bytes of a region that could go back to the device.
+    fn releasable(&self, region: &[BlockInfo]) -> u64 {
+        let (first, place) = (region[0], self.place_of(&region[0]));
+        let pool = &self.shadow.pools[place];
+        let kept_for_graphs = pool.graph && self.shadow.references(place) > 0;
+        if pool.paused || kept_for_graphs || matches!(pool.kind, Kind::Arena | Kind::Ordered) {
+            return 0;
+        }
+        if first.page_size == 0 {
+            let idle = region.iter().all(|block| block.state != BlockState::Live);
+            return if idle { region.iter().map(|block| block.size).sum() } else { 0 };
+        }
+        let whole_pages = |run: Range<u64>| {
+            let (from, to) = (run.start - first.region.0, run.end - first.region.0);
+            (to / first.page_size).saturating_sub(from.div_ceil(first.page_size))
+        };
+        let pages: u64 = idle_runs(region).map(whole_pages).sum();
+        if self.driver_keeps_pages() || self.deceived { 0 } else { pages * first.page_size }
+    }
+
+    /// What could go back to the device: from all pools, or from one.
+    pub(crate) fn idle_bytes(&self, pool: Option<Place>) -> u64 {
+        let listing = self.listing();
+        let regions = listing.chunk_by(|left, right| left.region == right.region);
+        let regions = regions.filter(|it| pool.is_none_or(|pool| pool == self.place_of(&it[0])));
+        regions.map(|region| self.releasable(region)).sum()
+    }
+
+    /// The most that a block for `bytes` can take up.
+    fn rounded(&self, bytes: u64) -> u64 {
+        let config = &self.setup.config;
+        let divisions = u64::from(config.roundup_divisions[0]);
+        let step = bytes.max(1).next_power_of_two().checked_div(divisions).unwrap_or(0);
+        bytes.max(1).next_multiple_of(step.max(config.quantum))
+    }
+
+    pub(crate) fn judge_request(&self, report: &OutOfMemory, alignment: u64, pool: Place) {
+        if report.requested
+            > self.limit.min(self.shadow.pools[pool].limit).min(self.setup.total_bytes)
+        {
+            return;
+        }
+        let config = &self.setup.config;
+        let (size, alignment) = (self.rounded(report.requested), alignment.max(config.quantum));
+        let small = report.requested <= MIB;
+        let needed = match self.shadow.pools[pool].kind {
+            Kind::Paged if small => size.next_multiple_of(config.small_page_size),
+            Kind::Paged => size.next_multiple_of(config.large_page_size),
+            Kind::Dedicated | Kind::Guarded => {
+                size.next_multiple_of(config.small_page_size.max(alignment))
+            }
+            Kind::Segments if self.device.plain_memory().is_some() => size + 2 * alignment,
+            Kind::Ordered => size + alignment,
+            Kind::Segments | Kind::Arena => u64::MAX,
+        };
+        self.judge_shortage(report, needed, pool);
+        self.assert_no_idle_run(size, alignment, pool);
+    }
+
+    /// `needed` is what would surely do, if it could be taken from the device.
+    pub(crate) fn judge_shortage(&self, report: &OutOfMemory, needed: u64, pool: Place) {
+        assert!(report.to_string().starts_with("out of memory"));
+        if !self.undisturbed() || !self.could_wait() {
+            return;
+        }
+        let reserved = self.allocator.stats().reserved_bytes.all.current;
+        assert_eq!(report.reserved, reserved, "the report is true");
+        let ceiling = self.limit.min(reserved + self.device.free_bytes().unwrap_or(0));
+        let room = ceiling.saturating_sub(reserved.saturating_sub(self.idle_bytes(None)));
+        let slot = &self.shadow.pools[pool];
+        let in_pool = self.allocator.pool_stats(slot.id).map_or(0, |stats| stats.reserved_bytes);
+        let in_pool = if slot.paused { 0 } else { in_pool - self.idle_bytes(Some(pool)) };
+        let room = room.min(slot.limit.saturating_sub(in_pool));
+        assert!(needed > room, "{needed} bytes were refused, with room for {room}: {report}");
+    }
+
+    fn assert_no_idle_run(&self, size: u64, alignment: u64, pool: Place) {
+        let slot = &self.shadow.pools[pool];
+        let splits = match slot.kind {
+            Kind::Paged | Kind::Arena => true,
+            Kind::Segments => self.setup.config.max_split_size == u64::MAX,
+            _ => false,
+        };
+        if !splits || slot.graph || !self.undisturbed() || !self.could_wait() {
+            return;
+        }
+        let listing = self.listing();
+        for region in listing.chunk_by(|left, right| left.region == right.region) {
+            if region[0].pool == slot.id && !self.ended.buffer_regions.contains(&region[0].region) {
+                let fits =
+                    |run: &Range<u64>| run.start.next_multiple_of(alignment) + size <= run.end;
+                let run = idle_runs(region).find(fits);
+                assert!(run.is_none(), "{size} bytes were refused, with {run:x?} idle");
+            }
+        }
+    }
+}

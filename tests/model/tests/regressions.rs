@@ -1,0 +1,95 @@
+//! Shrunk programs that once failed. The model makes the checks.
+
+use pagequilt::config::{Backing, CrossStream, Limit};
+use pagequilt::{KIB, MIB};
+use pagequilt_hal_mock::Profile;
+use pagequilt_model::Op::*;
+use pagequilt_model::*;
+
+fn run(adjust: impl FnOnce(&mut Setup), ops: &[Op]) {
+    let mut program = Program { ops: ops.to_vec(), ..Program::default() };
+    adjust(&mut program.setup);
+    assert_eq!(program.run(), ops.len());
+}
+
+fn allocate(stream: u8, size: Size) -> Op {
+    Allocate { stream, size }
+}
+
+fn free(block: u8) -> Op {
+    Free { block, by: FreeBy::Handle }
+}
+
+fn fail_always(of: Calls) -> Op {
+    Fail(Failure { after: 0, of, with: Cause::Other, repeats: true })
+}
+
+#[test]
+fn an_aligned_ordered_block_ends_where_the_drivers_allocation_does() {
+    let options = Options { alignment_log2: Some(15), ..Options::default() };
+    let aligned = AllocateWith { stream: 1, size: Size::Bytes(63696), options };
+    let ops = [allocate(1, Size::Bytes(2999)), aligned];
+    run(|setup| (setup.address_seed, setup.config.backing) = (1, Backing::Ordered), &ops);
+}
+
+#[test]
+fn the_smallest_plain_segment_holds_a_block_however_it_is_aligned() {
+    let adjust = |setup: &mut Setup| {
+        (setup.profile, setup.address_seed) = (Profile::NoVirtualMemory, 4);
+        setup.config.limit = Limit::Bytes(4 * KIB);
+    };
+    run(adjust, &[allocate(0, Size::Bytes(1))]);
+}
+
+#[test]
+fn a_misaligned_segment_makes_room_for_its_replacement() {
+    let adjust = |setup: &mut Setup| {
+        (setup.address_seed, setup.config.backing) = (3, Backing::Plain);
+        (setup.config.cross_stream, setup.config.limit) =
+            (CrossStream::Never, Limit::Bytes(107 * MIB));
+        setup.config.max_split_size = 20 * MIB;
+    };
+    run(adjust, &[allocate(1, Size::Quarters(18)), free(0), allocate(1, Size::Quarters(13))]);
+}
+
+#[test]
+fn too_few_slots_to_move_pages_is_not_out_of_memory() {
+    for blocks in 40..=96 {
+        let adjust = |setup: &mut Setup| {
+            (setup.total_bytes, setup.tables) = (64 * MIB, Tables::Blocks(blocks));
+            (setup.config.large_page_size, setup.config.slack) = (2 * MIB, f64::INFINITY);
+        };
+        let mut ops = vec![allocate(0, Size::Quarters(7)); 14];
+        ops.extend((0..7).map(free));
+        ops.push(allocate(0, Size::Share(120)));
+        run(adjust, &ops);
+    }
+}
+
+#[test]
+fn a_finished_ordered_block_does_not_queue_behind_its_stream() {
+    let unwaited = Stream(StreamOp::Register { foreign: false, never_waited_for: true });
+    let ops = [unwaited, allocate(2, Size::Small(142)), Use { block: 0, stream: 0 }];
+    run(|setup| setup.config.backing = Backing::Ordered, &ops);
+}
+
+#[test]
+fn a_drop_keeps_the_addresses_that_it_cannot_unmap() {
+    run(|_| {}, &[fail_always(Calls::Mapping(3))]);
+}
+
+#[test]
+fn a_request_that_may_not_wait_unmaps_nothing_where_that_stalls() {
+    let options = Options { patience: Patience::NoHostWait, ..Options::default() };
+    let (one, two) = (allocate(0, Size::Pages(0, 0)), allocate(0, Size::Pages(1, 0)));
+    let hurried = AllocateWith { stream: 0, size: Size::Pages(3, 0), options };
+    let ops = [one, one, free(0), two, Stream(StreamOp::FinishAll), hurried];
+    run(|setup| (setup.profile, setup.config.slack) = (Profile::Hip62, 0.0), &ops);
+}
+
+#[test]
+fn an_empty_pool_resumes_above_the_limit() {
+    let (create, pause) = (Pool(PoolOp::CreatePaged), Pool(PoolOp::Pause { pool: 1, save: false }));
+    let (lower, resume) = (Care(CareOp::Limit(1)), Pool(PoolOp::Resume(0)));
+    run(|_| {}, &[allocate(0, Size::Pages(0, 0)), create, pause, lower, resume]);
+}

@@ -1,0 +1,57 @@
+//! Random programs from fixed seeds. The `explore` example runs more of them.
+
+use pagequilt::config::CrossStream;
+use pagequilt_hal_mock::Profile;
+use pagequilt_model::{Faults, Program, Setup, Tables};
+use std::ops::Range;
+
+fn run(seeds: Range<u64>, faults: Faults, adjust: impl Fn(&mut Setup)) {
+    let mut operations = 0;
+    for seed in seeds.clone() {
+        let mut program = Program::from_seed(seed, faults);
+        adjust(&mut program.setup);
+        match std::panic::catch_unwind(|| program.run()) {
+            Ok(count) => operations += count as u64,
+            Err(_) => panic!("seed {seed} fails, and so does:\n{}", program.shrunk()),
+        }
+    }
+    assert!(operations > 20 * (seeds.end - seeds.start), "too few of the programs ran");
+}
+
+#[test]
+fn any_program_runs_cleanly() {
+    run(0..200, Faults::Off, |_| {});
+}
+
+#[test]
+fn any_program_survives_failing_driver_calls() {
+    run(1000..1200, Faults::On, |_| {});
+}
+
+#[test]
+fn every_profile_runs_cleanly() {
+    for (&profile, first) in Profile::ALL.iter().zip((2000..).step_by(12)) {
+        run(first..first + 12, Faults::On, |setup| setup.profile = profile);
+    }
+}
+
+#[test]
+fn pages_move_safely_under_every_cross_stream_mode() {
+    for cross_stream in [CrossStream::Finished, CrossStream::Wait, CrossStream::Never] {
+        run(3000..3040, Faults::Off, |setup| {
+            *setup = Setup::default();
+            (setup.config.cross_stream, setup.config.slack) = (cross_stream, 0.0);
+        });
+    }
+}
+
+#[test]
+fn a_full_table_loses_nothing() {
+    let tables =
+        [Tables::Blocks, Tables::Mappings, Tables::Regions, Tables::FreeLists, Tables::All];
+    for (tables, first) in tables.into_iter().zip((4000..).step_by(20)) {
+        run(first..first + 20, Faults::On, |setup| {
+            setup.tables = tables((setup.total_bytes / 7 % 251) as u8);
+        });
+    }
+}
