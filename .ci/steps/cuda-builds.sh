@@ -8,7 +8,9 @@ mkdir -p "$tools"/{consumer/src,cuda/lib}
 
 [ -d "$tools/nvcc" ] || pip install --quiet --target "$tools/nvcc" nvidia-cuda-nvcc-cu12
 for gpu in sm_60 sm_90 sm_120; do
-  "$tools/nvcc/nvidia/cuda_nvcc/bin/ptxas" --gpu-name "$gpu" hal-cuda/src/kernels.ptx -o /dev/null
+  for kernels in hal-cuda/src/kernels.ptx host/runtime/examples/all_reduce.ptx; do
+    "$tools/nvcc/nvidia/cuda_nvcc/bin/ptxas" --gpu-name "$gpu" "$kernels" -o /dev/null
+  done
 done
 
 # The stand-in is the driver to link and run against. Nothing calls NVRTC.

@@ -22,6 +22,8 @@ mod environment;
 mod error;
 mod platform;
 pub mod save;
+#[cfg(target_os = "linux")]
+pub mod share;
 mod tables;
 
 pub use allocator::{Allocator, Builder};

@@ -3,9 +3,18 @@
 use pagequilt_runtime::hal::{StreamHandle, Transfer};
 use pagequilt_runtime::inspect::BlockState;
 use pagequilt_runtime::mock::{MockDevice, Profile, Settings};
+use pagequilt_runtime::share::{Group, Socket, Transport};
 use pagequilt_runtime::{Address, Allocator, Block, Span, StreamId};
 use std::ops::Deref;
+use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
+use std::time::Duration;
+use tempfile::TempDir;
+
+/// For waits that must not run out.
+pub(crate) const LONG: Duration = Duration::from_secs(60);
+/// For waits that must.
+pub(crate) const SHORT: Duration = Duration::from_millis(100);
 
 /// An allocator with a stream. Dropping it checks that nothing was misused or leaked.
 pub(crate) struct Party {
@@ -84,7 +93,12 @@ impl Party {
         self.trim().unwrap();
         self.check().unwrap();
         let books = self.mock.books();
-        assert_eq!((books.pages, books.mappings, books.reservations), (0, 0, 0));
+        let stats = self.stats();
+        assert_eq!((stats.allocation.all.current, stats.pending_bytes), (0, 0));
+        // Where a release would return nothing, the allocator keeps its own idle pages.
+        if !(self.mock.profile() == Profile::Hip640 && stats.cached_bytes > 0) {
+            assert_eq!((books.pages, books.mappings, books.reservations), (0, 0, 0));
+        }
     }
 }
 
@@ -100,4 +114,42 @@ pub(crate) fn cuda() -> Settings {
 
 pub(crate) fn sharing_profiles() -> impl Iterator<Item = Settings> {
     Profile::ALL.iter().filter(|profile| profile.has_sharing()).map(|&it| Settings::new(it))
+}
+
+pub(crate) fn private_folder() -> TempDir {
+    tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o700)).tempdir().unwrap()
+}
+
+pub(crate) fn files_in(folder: &TempDir) -> usize {
+    std::fs::read_dir(folder).unwrap().count()
+}
+
+/// Runs `act` on each item at once, with its index as the rank.
+pub(crate) fn each<T: Send, R: Send>(
+    items: impl IntoIterator<Item = T>,
+    act: impl Fn(u32, T) -> R + Sync,
+) -> Vec<R> {
+    std::thread::scope(|scope| {
+        let act = &act;
+        let spawn = |(rank, item)| scope.spawn(move || act(rank, item));
+        let threads: Vec<_> = (0..).zip(items).map(spawn).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// For each rank, a transport to each other.
+pub(crate) fn mesh(ranks: usize) -> Vec<Vec<Box<dyn Transport>>> {
+    let mut links: Vec<Vec<Box<dyn Transport>>> = (0..ranks).map(|_| Vec::new()).collect();
+    for higher in 0..ranks {
+        for lower in 0..higher {
+            let (one, other) = Socket::pair().unwrap();
+            links[higher].push(Box::new(one));
+            links[lower].push(Box::new(other));
+        }
+    }
+    links
+}
+
+pub(crate) fn groups(ranks: usize) -> Vec<Group> {
+    each(mesh(ranks), |rank, links| Group::over(rank, links, LONG).unwrap())
 }

@@ -1,0 +1,237 @@
+//! Mapping the blocks that other processes lend.
+
+use super::exporter::clear_up_after;
+use super::link::Link;
+use super::{
+    ImportId, ImportStatus, Message, Result, ShareError, Socket, Ticket, Transport, map_page,
+};
+use crate::{Address, Allocator, Span, StreamId, Tag};
+use parking_lot::Mutex;
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+/// Redeems tickets. It keeps one connection to each exporter, for as long as it has an import from
+/// there, and no other descriptor.
+pub struct Importer {
+    shared: Arc<Shared>,
+    /// The program's own transport, which serves every ticket.
+    only_link: Option<Arc<Link>>,
+    links: Mutex<HashMap<String, Weak<Link>>>,
+    timeout: Duration,
+}
+
+/// What an importer shares with its imports.
+struct Shared {
+    allocator: Arc<Allocator>,
+    /// Releases that failed, as they do during a capture.
+    postponed: Mutex<Vec<Loan>>,
+}
+
+/// The mappings under one ticket, and the way to tell their exporter when they are gone.
+struct Loan {
+    imports: Vec<ImportId>,
+    token: u64,
+    link: Arc<Link>,
+    timeout: Duration,
+}
+
+/// One block of an imported pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ImportedBlock {
+    /// Its addresses in this process.
+    pub span: Span,
+    /// Its address in the exporter.
+    pub source: Address,
+    /// Its label.
+    pub tag: Tag,
+}
+
+impl Importer {
+    /// An importer that connects to the socket that each ticket names.
+    pub fn new(allocator: Arc<Allocator>) -> Self {
+        Self {
+            shared: Arc::new(Shared { allocator, postponed: Mutex::default() }),
+            only_link: None,
+            links: Mutex::default(),
+            timeout: Duration::from_secs(30),
+        }
+    }
+
+    /// An importer for the one exporter that [serves](super::Exporter::serve) the other end.
+    pub fn over(allocator: Arc<Allocator>, transport: impl Transport + 'static) -> Self {
+        Self { only_link: Some(Arc::new(Link::new(transport))), ..Self::new(allocator) }
+    }
+
+    /// Sets how long to wait for each of an exporter's answers: 30 s by default.
+    #[must_use]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Maps an exported block. A one-time ticket is spent once the exporter has seen it, even if
+    /// mapping then fails.
+    pub fn import(&self, ticket: &Ticket) -> Result<Import> {
+        let Import { contents, held } = self.import_pool(ticket)?;
+        match contents[..] {
+            [block] => Ok(Import { contents: block.span, held }),
+            _ => Err(ShareError::NotOneBlock(contents.len())),
+        }
+    }
+
+    /// Maps every block of an [exported pool](super::Exporter::export_pool). All or nothing.
+    pub fn import_pool(&self, ticket: &Ticket) -> Result<Import<Vec<ImportedBlock>>> {
+        let _ = self.retry_releases();
+        let (link, token, timeout) = (self.link_for(ticket)?, ticket.token, self.timeout);
+        let grant = link.request(token, timeout)?;
+        let mut loan = Loan { imports: Vec::new(), token, link, timeout };
+        let blocks = (0..).zip(grant.blocks).map(|(block, (layout, tag))| {
+            let allocator = &self.shared.allocator;
+            let import = allocator.begin_import(grant.exporter, &layout)?;
+            loan.imports.push(import);
+            loop {
+                match allocator.import_status(import)? {
+                    ImportStatus::Needs(page) => {
+                        let want = Message::Want { token, block, page };
+                        map_page(allocator, import, page, &loan.link.fetch(&want, timeout)?)?;
+                    }
+                    ImportStatus::Ready(span) => {
+                        let source = Address(layout.region.0 + layout.offset);
+                        return Ok(ImportedBlock { span, source, tag });
+                    }
+                }
+            }
+        });
+        let blocks = blocks.collect::<Result<_>>();
+        let mut held = Held { shared: self.shared.clone(), loan: Some(loan) };
+        match blocks {
+            Ok(contents) => Ok(Import { contents, held }),
+            Err(error) => held.release(Some(&[])).and(Err(error)),
+        }
+    }
+
+    /// Tries again the releases that failed, as during a capture. Imports and releases do so too.
+    pub fn retry_releases(&self) -> Result<()> {
+        self.shared.retry()
+    }
+
+    fn link_for(&self, ticket: &Ticket) -> Result<Arc<Link>> {
+        if let Some(link) = &self.only_link {
+            return Ok(link.clone());
+        }
+        let known = self.links.lock().get(&ticket.socket).and_then(Weak::upgrade);
+        if let Some(link) = known.filter(|link| !link.is_broken()) {
+            return Ok(link);
+        }
+        let socket = Socket::connect(ticket.socket(), self.timeout);
+        let link = Arc::new(Link::new(socket.inspect_err(|_| clear_up_after(ticket.socket()))?));
+        let mut links = self.links.lock();
+        links.retain(|_, link| link.strong_count() > 0);
+        links.insert(ticket.socket.clone(), Arc::downgrade(&link));
+        Ok(link)
+    }
+}
+
+impl Shared {
+    /// Waits for `users`, or else for the device. A loan that cannot be ended is kept for later.
+    fn end(&self, mut loan: Loan, mut users: Option<&[StreamId]>) -> Result<()> {
+        while let Some(&import) = loan.imports.last() {
+            let released = match users {
+                Some(users) => self.allocator.release_import_after(import, users),
+                None => self.allocator.release_import(import),
+            };
+            if let Err(error) = released {
+                self.postponed.lock().push(loan);
+                return Err(error.into());
+            }
+            loan.imports.pop();
+            users = Some(&[]);
+        }
+        loan.link.release(loan.token, loan.timeout);
+        Ok(())
+    }
+
+    fn retry(&self) -> Result<()> {
+        let postponed = std::mem::take(&mut *self.postponed.lock());
+        postponed.into_iter().map(|loan| self.end(loan, None)).fold(Ok(()), Result::and)
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        let _ = self.retry();
+        // Work may still use these, so their connections must stay open until the process ends.
+        std::mem::forget(std::mem::take(self.postponed.get_mut()));
+    }
+}
+
+struct Held {
+    shared: Arc<Shared>,
+    loan: Option<Loan>,
+}
+
+impl Held {
+    fn release(&mut self, users: Option<&[StreamId]>) -> Result<()> {
+        let Some(loan) = self.loan.take() else { return Ok(()) };
+        self.shared.end(loan, users)?;
+        let _ = self.shared.retry();
+        Ok(())
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        let _ = self.release(None);
+    }
+}
+
+/// Another process's block or pool, mapped in this one. It stays usable even if that process dies.
+/// Dropping it [releases](Self::release) it.
+pub struct Import<T = Span> {
+    contents: T,
+    held: Held,
+}
+
+static_assertions::assert_impl_all!(Import: Send, Sync);
+static_assertions::assert_impl_all!(Importer: Send, Sync);
+
+impl Import {
+    /// The block's addresses in this process.
+    pub fn span(&self) -> Span {
+        self.contents
+    }
+}
+
+impl Import<Vec<ImportedBlock>> {
+    /// The blocks that were live when the pool was exported.
+    pub fn blocks(&self) -> &[ImportedBlock] {
+        &self.contents
+    }
+}
+
+impl<T> Import<T> {
+    /// Waits for the device, unmaps the memory and tells the exporter. After an error, as during a
+    /// capture, the release is [tried again](Importer::retry_releases) later.
+    pub fn release(mut self) -> Result<()> {
+        self.held.release(None)
+    }
+
+    /// [`release`](Self::release), waiting only for the streams that used the memory.
+    pub fn release_after(mut self, users: &[StreamId]) -> Result<()> {
+        self.held.release(Some(users))
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for Import<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Import").field(&self.contents).finish()
+    }
+}
+
+impl fmt::Debug for Importer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Importer").field("timeout", &self.timeout).finish_non_exhaustive()
+    }
+}

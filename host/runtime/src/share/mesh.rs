@@ -1,0 +1,84 @@
+//! Connecting ranks through a folder: each calls those below it, and answers those above.
+
+use super::group::check_hello;
+use super::socket::remove_if_dead;
+use super::transport::Deadline;
+use super::{Group, Listener, Message, Result, ShareError, Socket, Transport};
+use std::fs::DirBuilder;
+use std::io::ErrorKind;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+fn socket_path(folder: &Path, rank: u32) -> PathBuf {
+    folder.join(format!("rank-{rank}"))
+}
+
+impl Group {
+    /// Meets the other ranks in a folder that they all name, and that no other meeting is using. It
+    /// is created if it is missing, and must be this user's alone. No socket file stays in it.
+    ///
+    /// This call, and each later one, waits at most `timeout` for the others.
+    pub fn meet(folder: &Path, rank: u32, ranks: u32, timeout: Duration) -> Result<Self> {
+        let mut group = Self::unconnected(rank, ranks, timeout)?;
+        let deadline = group.deadline();
+        match DirBuilder::new().mode(0o700).create(folder) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => {
+                return Err(ShareError::Listen { path: socket_path(folder, rank), error });
+            }
+            _ => {}
+        }
+        let listener = Listener::bind(&socket_path(folder, rank))?;
+        let connected = (0..rank)
+            .try_for_each(|lower| {
+                group.call(folder, lower, deadline).map_err(|error| error.of_rank(lower))
+            })
+            .and_then(|()| group.answer_all(&listener, deadline));
+        drop(listener);
+        // After this last round every rank's file is gone, and the folder can be used again.
+        if let Err(error) = connected.and_then(|()| group.greet_all(deadline)) {
+            let error = group.disband(error);
+            group.others().for_each(|other| _ = remove_if_dead(&socket_path(folder, other)));
+            return Err(error);
+        }
+        Ok(group)
+    }
+
+    fn call(&mut self, folder: &Path, lower: u32, deadline: Deadline) -> Result<()> {
+        let mut link: Box<dyn Transport> = loop {
+            match Socket::connect(&socket_path(folder, lower), deadline.left()) {
+                Err(ShareError::Closed) => deadline.pause()?,
+                socket => break Box::new(socket?),
+            }
+        };
+        link.say(&self.hello(), None, deadline)?;
+        check_hello(&link.hear(deadline)?.0, lower, self.ranks())?;
+        self.links.insert(lower, link);
+        Ok(())
+    }
+
+    fn answer_all(&mut self, listener: &Listener, deadline: Deadline) -> Result<()> {
+        while let Some(missing) = self.others().find(|rank| !self.links.contains_key(rank)) {
+            match self.answer(listener, deadline) {
+                // Neither a stranger nor a probe for dead sockets ends the meeting.
+                Ok(()) | Err(ShareError::OtherUser(_) | ShareError::Closed) => {}
+                Err(ShareError::TimedOut) => return Err(ShareError::TimedOut.of_rank(missing)),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    fn answer(&mut self, listener: &Listener, deadline: Deadline) -> Result<()> {
+        let mut link: Box<dyn Transport> = Box::new(listener.accept(deadline.left())?);
+        let hello = link.hear(deadline)?.0;
+        let Message::Hello { rank, .. } = hello else { return Err(ShareError::Unexpected) };
+        let awaited = self.others().any(|it| it == rank) && !self.links.contains_key(&rank);
+        link.say(&self.hello(), None, deadline)
+            .and_then(|()| check_hello(&hello, rank, self.ranks()))
+            .and_then(|()| if awaited { Ok(()) } else { Err(ShareError::Unexpected) })
+            .map_err(|error| error.of_rank(rank))?;
+        self.links.insert(rank, link);
+        Ok(())
+    }
+}

@@ -1,0 +1,81 @@
+//! Memory shared between processes, and symmetric memory.
+//!
+//! An [`Exporter`] lends blocks under a [`Ticket`], which is text that can travel by any means. An
+//! [`Importer`] redeems it. A freed block stays pending until its importers release it or die.
+//!
+//! ```
+//! use pagequilt_runtime::share::{Exporter, Importer};
+//! use pagequilt_runtime::{Allocator, MIB, PoolOptions, Request};
+//! # use pagequilt_runtime::mock::{Profile, Settings};
+//! # let mut devices = Settings::new(Profile::Cuda).build_ranks(2).into_iter();
+//! # let mut open = || Allocator::builder().build(devices.next().unwrap()).map(std::sync::Arc::new);
+//! # let (here, there) = (open()?, open()?);
+//!
+//! let (stream, pool) = (here.create_stream()?, here.create_pool(PoolOptions::default().shareable())?);
+//! let block = here.allocate_with(Request::new(MIB, stream).in_pool(pool))?;
+//! let exporter = Exporter::new(here.clone())?;
+//! let ticket = exporter.export(&block)?.into_ticket().to_string();
+//! here.free(block)?;
+//!
+//! // In another process:
+//! let import = Importer::new(there).import(&ticket.parse()?)?;
+//! assert_eq!(import.span().size(), MIB);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! The ranks of a [`Group`] allocate [`SymmetricMemory`] together, and each maps every other's.
+//!
+//! Both run over Unix [sockets](Socket), or over any other [`Transport`].
+
+mod error;
+mod exporter;
+mod group;
+mod importer;
+mod link;
+mod mesh;
+mod message;
+mod rendezvous;
+mod serve;
+mod socket;
+mod symmetric;
+mod ticket;
+mod transport;
+
+pub use error::ShareError;
+pub use exporter::{Export, Exporter};
+pub use group::Group;
+pub use importer::{Import, ImportedBlock, Importer};
+pub use message::{Message, MessageError};
+pub use socket::{Listener, Socket};
+pub use symmetric::SymmetricMemory;
+pub use ticket::Ticket;
+pub use transport::{Packet, Transport};
+
+pub use pagequilt::share::{Exported, ImportId, ImportStatus, Layout, LeaseId};
+
+use crate::Allocator;
+use crate::hal::OsHandle;
+use std::hash::{BuildHasher, RandomState};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::sync::LazyLock;
+
+type Result<T> = std::result::Result<T, ShareError>;
+
+/// Names this process to importers. Process ids alone repeat, in time and across containers.
+fn process_number() -> u64 {
+    static KEYS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    KEYS.hash_one(std::process::id())
+}
+
+fn open_page(allocator: &Allocator, lease: LeaseId, page: u64) -> Result<OwnedFd> {
+    let descriptor = allocator.export_page(lease, page)?;
+    // SAFETY: the device has just opened the descriptor, and leaves it to its caller.
+    let descriptor = unsafe { OwnedFd::from_raw_fd(descriptor.0) };
+    // A child that inherited it would keep the page's memory.
+    rustix::io::fcntl_setfd(&descriptor, rustix::io::FdFlags::CLOEXEC).map_err(error::os)?;
+    Ok(descriptor)
+}
+
+fn map_page(allocator: &Allocator, import: ImportId, page: u64, from: &OwnedFd) -> Result<()> {
+    Ok(allocator.import_page(import, page, OsHandle(from.as_raw_fd()))?)
+}
