@@ -1,0 +1,118 @@
+//! A miss calls the driver without the fast lock.
+
+use crate::model::{MODEL, Model, PAGE};
+use pagequilt::hal::ErrorKind;
+use pagequilt::{Error, Request, TableName};
+use pagequilt_hal_mock::{Call, Fault};
+
+#[test]
+fn two_misses_for_one_window_map_it_once() {
+    MODEL.check(&["left first", "right first"], |world| {
+        let (left, right) = world.race(|w| w.take(PAGE / 2, w.a), |w| w.take(PAGE / 2, w.a));
+        assert_eq!((world.reserved_pages(), world.device().calls(Call::Map)), (1, 1));
+        [&left, &right].into_iter().for_each(|block| world.read(block, world.a));
+        if left.address() < right.address() { "left first" } else { "right first" }
+    });
+}
+
+#[test]
+fn two_misses_for_one_donor_move_it_once() {
+    MODEL.check(&["left first", "right first"], |world| {
+        let _live = world.idle_page_between_live_ones();
+        world.settle();
+        let (left, right) = world.race(|w| w.take(2 * PAGE, w.b), |w| w.take(2 * PAGE, w.c));
+        assert_eq!((world.reserved_pages(), world.stats().page_moves), (6, 1));
+        world.read(&left, world.b);
+        world.read(&right, world.c);
+        if left.address() < right.address() { "left first" } else { "right first" }
+    });
+}
+
+#[test]
+fn a_hit_and_a_free_during_a_miss_leave_its_claims_alone() {
+    MODEL.check(&["the hit got the donor", "the donor was claimed, and not yet mapped"], |world| {
+        let [before, after] = world.idle_page_between_live_ones();
+        let (missed, (hit, mapped)) = world.race(
+            |w| w.take(2 * PAGE, w.a),
+            |w| {
+                let hit = (w.take_cached(PAGE, w.a), w.device().calls(Call::Map));
+                // It lies between the donor and the window, and would merge with either.
+                w.free(after).unwrap();
+                hit
+            },
+        );
+        hit.iter().chain([&before, &missed]).for_each(|block| world.read(block, world.a));
+        match (hit, mapped) {
+            (Ok(_), _) => "the hit got the donor",
+            (Err(_), 0) => "the donor was claimed, and not yet mapped",
+            (Err(_), _) => "the donor had moved",
+        }
+    });
+}
+
+#[test]
+fn a_hit_cannot_take_the_slots_that_a_growth_needs_to_commit_or_roll_back() {
+    const FULL: Error = Error::TableFull(TableName::Blocks);
+    let model = Model { block_slots: 14, settings: "cross_stream:never", ..MODEL };
+    model.check(&["the growth had the slots", "the hit had the slots", "both had them"], |world| {
+        let mut crumbs: Vec<_> = std::iter::from_fn(|| world.allocate(16, world.a).ok()).collect();
+        // These merge, which leaves just the slots that one new page needs.
+        crumbs.drain(crumbs.len() - 5..).for_each(|crumb| world.free(crumb).unwrap());
+        world.device().inject(Fault::nth(1).of(Call::GrantAccess).with(ErrorKind::Other));
+        let grow = Request::new(PAGE / 2, world.b);
+        let (grown, hit) = world.race(|w| w.try_take(grow, w.b), |w| w.take_cached(16, w.a));
+        assert_eq!(world.reserved_pages(), 1);
+        world.check().unwrap();
+        match (grown, hit) {
+            (Err(Error::Driver(_)), Ok(_)) => "both had them",
+            (Err(FULL), Ok(_)) => "the hit had the slots",
+            (Err(Error::Driver(_)), Err(FULL)) => {
+                let _ = world.take(PAGE / 2, world.b);
+                "the growth had the slots"
+            }
+            other => panic!("{other:?}"),
+        }
+    });
+}
+
+#[test]
+fn trim_releases_no_page_that_a_miss_is_moving() {
+    MODEL.check(&["moved", "released"], |world| {
+        let _live = world.idle_page_between_live_ones();
+        let (_, block) = world.race(|w| w.trim().unwrap(), |w| w.take(2 * PAGE, w.a));
+        world.read(&block, world.a);
+        assert_eq!(world.reserved_pages(), 4);
+        if world.stats().page_moves == 1 { "moved" } else { "released" }
+    });
+}
+
+#[test]
+fn a_host_wait_at_the_limit_may_end_only_after_another_threads_miss() {
+    let model = Model { pages: 3, settings: "cross_stream:never", ..MODEL };
+    model.check(&["the miss came during the wait", "the miss came first"], |world| {
+        world.free(world.take(2 * PAGE, world.c)).unwrap();
+        world.platform().doorway.hold_host_waits(true);
+        let (_, waiting) = world.race(
+            |w| w.take(2 * PAGE, w.a),
+            |w| {
+                let waiting = w.stats().num_alloc_retries > 0;
+                let _launched = w.take(PAGE, w.b);
+                w.platform().doorway.hold_host_waits(false);
+                waiting
+            },
+        );
+        if waiting { "the miss came during the wait" } else { "the miss came first" }
+    });
+}
+
+#[test]
+fn a_reclaim_hook_frees_while_another_thread_takes_what_it_freed() {
+    Model { pages: 2, ..MODEL }.check(&["one eviction", "the first eviction was taken"], |world| {
+        let cache = [(); 2].map(|()| world.take(PAGE, world.a));
+        world.platform().evictable.lock().unwrap().extend(cache);
+        let (_, hit) = world.race(|w| w.take(PAGE, w.b), |w| w.take_cached(PAGE, w.a));
+        let left = world.platform().evictable.lock().unwrap().len();
+        assert_eq!(left, usize::from(hit.is_err()));
+        if hit.is_ok() { "the first eviction was taken" } else { "one eviction" }
+    });
+}
