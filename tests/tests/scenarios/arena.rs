@@ -1,6 +1,7 @@
 //! A fixed arena, on a device with no allocator.
 
 use crate::rig::*;
+use pagequilt::platform::{Borrowed, Local};
 
 fn arena(bytes: u64, live_blocks: u32, streams: u32) -> Rig {
     let device = mock(Profile::Arena).total_bytes(bytes).build();
@@ -17,6 +18,21 @@ fn with_a_quantum_of_16_every_byte_of_the_arena_can_be_handed_out() {
     assert_eq!(out_of_memory(rig.allocate(1, stream)).live, 4 * KIB);
     rig.give_all(blocks);
     assert_eq!(rig.churn(4 * KIB, stream), base);
+}
+
+#[test]
+fn a_minimal_configuration_needs_under_16_kib_with_the_allocator_itself() {
+    const CAPACITY: Capacity = Capacity::for_arena(MIB, 32, 1);
+    let (device, mut config) = (mock(Profile::Arena).total_bytes(MIB).build(), Config::default());
+    let (base, bytes) = device.arena().unwrap();
+    config.backing = Backing::Arena { base, bytes };
+    let mut tables = [0; CAPACITY.metadata_bytes()];
+    let mut allocator =
+        Allocator::new(Local::new(&device), &config, &CAPACITY, Borrowed(&mut tables)).unwrap();
+    let stream = allocator.create_stream().unwrap();
+    (0..32).for_each(|_| drop(allocator.allocate_mut(MIB / 32, stream).unwrap()));
+    let needed = CAPACITY.metadata_bytes() + size_of_val(&allocator);
+    assert!(needed < 16 * 1024, "{needed} bytes");
 }
 
 #[test]
