@@ -91,6 +91,19 @@ fn memory_that_another_process_took_is_recovered_from_as_at_the_limit() {
 }
 
 #[test]
+fn a_request_that_the_device_can_only_half_meet_loses_none_of_its_memory() {
+    for profile in paged() {
+        let rig = Rig::new(profile, "");
+        let [stream] = rig.streams();
+        let kept = rig.take(PAGE, stream);
+        rig.mock.take_memory(GIB - 9 * PAGE);
+        out_of_memory(rig.allocate(12 * PAGE, stream));
+        rig.churn(8 * PAGE, stream);
+        rig.give(kept);
+    }
+}
+
+#[test]
 fn a_repeating_job_settles_at_no_driver_calls() {
     for profile in every_profile() {
         let rig = Rig::new(profile, "");

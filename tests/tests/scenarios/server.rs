@@ -2,6 +2,7 @@
 
 use crate::rig::*;
 use std::thread;
+use std::time::Duration;
 
 fn within(rig: &Rig, wait: Wait, bytes: u64, stream: StreamId) -> Result<Block> {
     rig.allocate_with(Request::new(bytes, stream).waiting(wait))
@@ -54,6 +55,25 @@ fn no_host_wait_grows_and_waits_on_the_device_but_never_on_the_host() {
         rig.refuses(Error::WouldBlock, || rig.allocate_with(elsewhere.waiting(Wait::NoHostWait)));
         assert_eq!(rig.mock.calls(Call::WaitOnHost) + rig.mock.calls(Call::SynchronizeDevice), 0);
         rig.give(rig.fill(rig.allocate_with(elsewhere.waiting(Wait::Anything)).unwrap(), a));
+    }
+}
+
+#[test]
+fn no_host_wait_neither_maps_nor_unmaps_where_that_waits_for_the_default_stream() {
+    for profile in paged().filter(|profile| profile.quirks().contains(Quirks::MAP_STALLS)) {
+        let rig = Rig::on(mock(profile).patience(Duration::ZERO).build(), "");
+        let [stream] = rig.streams();
+        let mut blocks = rig.give_every_other(rig.take_many(4, PAGE, stream));
+        blocks.push(rig.take(2 * PAGE, stream));
+        // The moved pages' old addresses are now ready to be unmapped.
+        rig.mock.finish_all();
+        let null = rig.mock.default_stream();
+        let gate = rig.mock.gate(null);
+        assert_eq!(within(&rig, Wait::NoHostWait, 4 * PAGE, stream), Err(Error::WouldBlock));
+        assert_eq!(rig.mock.calls(Call::Unmap), 0);
+        gate.open();
+        rig.mock.release_stream(null).unwrap();
+        rig.give_all(blocks);
     }
 }
 
