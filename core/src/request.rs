@@ -62,13 +62,22 @@ pub struct Request {
     pub(crate) pool: Option<PoolId>,
     pub(crate) tag: Tag,
     pub(crate) wait: Wait,
+    pub(crate) sealed: bool,
 }
 
 impl Request {
     /// `bytes` for work that is queued on `stream` from now on.
     #[inline]
     pub const fn new(bytes: u64, stream: StreamId) -> Self {
-        Self { bytes, stream, alignment: 1, pool: None, tag: Tag::NONE, wait: Wait::Anything }
+        Self {
+            bytes,
+            stream,
+            alignment: 1,
+            pool: None,
+            tag: Tag::NONE,
+            wait: Wait::Anything,
+            sealed: false,
+        }
     }
 
     /// Aligns the block to a power of two, up to 1 GiB. It is always aligned to the quantum.
@@ -89,6 +98,14 @@ impl Request {
     #[inline]
     pub const fn tagged(mut self, tag: Tag) -> Self {
         self.tag = tag;
+        self
+    }
+
+    /// Lets only the block's own handle free it, so that a type that owns the handle can promise
+    /// that the block is live. Calls by address fail with [`Sealed`](crate::Error::Sealed).
+    #[inline]
+    pub const fn sealed(mut self) -> Self {
+        self.sealed = true;
         self
     }
 

@@ -28,6 +28,7 @@ calls! {
     CreateStream "create_stream",
     ReleaseStream "release_stream",
     IsCapturing "is_capturing",
+    IsIdle "is_idle",
     RecordFence "record_fence",
     FencePassed "fence_passed",
     WaitOnDevice "wait_on_device",

@@ -15,11 +15,16 @@ impl<P: Platform> Allocator<P> {
     /// until it is released, and its blocks never pass between streams. Graphs that share a pool
     /// must be replayed one after another.
     pub fn begin_capture(&self, pool: PoolId) -> Result<CaptureId> {
-        self.work(|work| {
+        let capture = self.work(|work| {
             work.heap(|heap| heap.usable().and(heap.private_pool(pool)))?;
             work.catch_up(StreamIx::NIL, Handover::Routine { requester: StreamIx::NIL })?;
             work.heap(|heap| heap.begin_capture(pool))
-        })
+        })?;
+        // No more such calls start, but one that another thread has begun would break the capture.
+        while self.books.with(|heap| heap.syncs_under_way + heap.frees_under_way > 0) {
+            self.platform.relax();
+        }
+        Ok(capture)
     }
 
     /// Ends a capture that made a graph. The graph has a reference to the pool:

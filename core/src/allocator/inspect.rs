@@ -73,6 +73,14 @@ impl<P: Platform> Allocator<P> {
         });
     }
 
+    /// Moves the recorded events, oldest first, to `events`. The fast lock is held meanwhile.
+    pub fn drain_history(&self, events: &mut impl Extend<Event>) {
+        self.books.with(|heap| {
+            events.extend(heap.history.events());
+            heap.history.clear();
+        });
+    }
+
     /// Checks every invariant of the books and the page table. It is slow, and meant for tests.
     pub fn check(&self) -> Result<(), Corruption> {
         self.work(|work| {

@@ -2,7 +2,7 @@
 //! may be for a collective that needs another thread's miss. After each, the miss starts again.
 
 use super::Allocator;
-use crate::books::{Handover, Scope};
+use crate::books::Handover;
 use crate::hal::ErrorKind;
 use crate::platform::{Lock, Platform};
 use crate::work::{Attempt, CustomSegment, Shortage, Step, Target};
@@ -35,10 +35,11 @@ impl<P: Platform> Allocator<P> {
             match step? {
                 Step::Done(block) => return Ok(block),
                 Step::TakeSegment(segment) => self.take_segment(segment, &mut attempt)?,
-                Step::Collect(bytes) if wait == Wait::Anything => {
-                    let _ = self.release(Scope::All, bytes, false);
+                Step::Collect(scope, bytes) if wait == Wait::Anything => {
+                    let released = self.release(scope, bytes, false).unwrap_or(0);
+                    self.books.with(|heap| heap.policy.released_early += released);
                 }
-                Step::Collect(_) => {}
+                Step::Collect(..) => {}
                 Step::Short(_) if wait < Wait::Anything => return Err(Error::WouldBlock),
                 Step::Short(shortage) => {
                     if !self.relieve(&shortage, &mut climb)? {

@@ -159,7 +159,8 @@ fn add_arena<S: crate::platform::Storage>(
     }
     let end = base.checked_add(bytes + heap.policy.quantum).map(|_| base.0 + bytes);
     let end = end.ok_or(Error::OutOfBounds { offset: base.0, size: bytes, available: u64::MAX })?;
-    let common = heap.open_shelf(pool, (1, 0), StreamIx::NIL)?;
+    let zone = heap.zone_for(pool, bytes);
+    let common = heap.open_shelf(pool, zone, StreamIx::NIL)?;
     heap.add_segment(common, base.0..end).map(drop)
 }
 

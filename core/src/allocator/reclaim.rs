@@ -82,8 +82,9 @@ impl<P: Platform> Allocator<P> {
         Ok(())
     }
 
-    /// Gives back about `bytes` of finished, idle memory, of any backing.
-    pub(super) fn release(&self, scope: Scope, bytes: u64, at_most: bool) -> Result<()> {
+    /// Gives back about `bytes` of finished, idle memory, of any backing. Returns how much of that
+    /// was in segments.
+    pub(super) fn release(&self, scope: Scope, bytes: u64, at_most: bool) -> Result<u64> {
         let left = self.work(|work| {
             let left = bytes - work.release_pages(scope, bytes, at_most);
             if left > 0 && at_most && work.heap(|heap| heap.tally.ordered_reserved > 0) {
@@ -91,7 +92,7 @@ impl<P: Platform> Allocator<P> {
             }
             work.trim_ordered_pool(left).map(|trimmed| left.saturating_sub(trimmed))
         })?;
-        self.return_segments(scope, left, at_most).map(drop)
+        self.return_segments(scope, left, at_most)
     }
 
     pub(super) fn return_segments(&self, scope: Scope, bytes: u64, at_most: bool) -> Result<u64> {
@@ -116,15 +117,7 @@ impl<P: Platform> Allocator<P> {
         let Some(idle) = idle else { return Ok(None) };
         let at = Address(idle.base);
         let freed = match kind {
-            Kind::Plain => self.work(|work| work.any_capture()).and_then(|capturing| {
-                let plain =
-                    self.device().plain_memory().ok_or(Error::Unsupported(Feature::PlainMemory))?;
-                if capturing {
-                    Ok(false)
-                } else {
-                    self.heed(plain.free(at, idle.bytes)).map(|()| true)
-                }
-            }),
+            Kind::Plain => self.free_plain(at, idle.bytes),
             Kind::Custom => {
                 self.platform.free_custom(idle.key, at, idle.bytes);
                 Ok(true)
@@ -136,6 +129,22 @@ impl<P: Platform> Allocator<P> {
             _ => heap.unclaim(heap.regions[idle.region].first),
         });
         Ok(freed?.then_some(idle.bytes))
+    }
+
+    /// Returns false if a capture forbids it.
+    fn free_plain(&self, at: Address, bytes: u64) -> Result<bool> {
+        let plain = self.device().plain_memory().ok_or(Error::Unsupported(Feature::PlainMemory))?;
+        let allowed = self.work(|work| {
+            let allowed = !work.any_capture()?;
+            work.heap(|heap| heap.frees_under_way += u32::from(allowed));
+            Ok::<_, Error>(allowed)
+        })?;
+        if !allowed {
+            return Ok(false);
+        }
+        let freed = self.heed(plain.free(at, bytes));
+        self.books.with(|heap| heap.frees_under_way -= 1);
+        freed.map(|()| true)
     }
 
     /// Gives back the idle segments of released pools.

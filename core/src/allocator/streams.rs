@@ -37,6 +37,21 @@ impl<P: Platform> Allocator<P> {
         self.work(|work| work.retire(stream))
     }
 
+    /// [`retire_stream`](Self::retire_stream) for a stream that its owner may have destroyed: it is
+    /// not touched. Its slot, and what no fence covers, wait for a device synchronisation.
+    pub fn abandon_stream(&self, stream: StreamId) -> Result<()> {
+        self.work(|work| {
+            let handle = work.heap(|heap| {
+                let stream = heap.stream(stream)?;
+                let slot = &mut heap.streams[stream];
+                (slot.stamp, slot.foreign) = (0, true);
+                Ok::<_, crate::Error>(slot.handle())
+            })?;
+            let _ = self.heed(self.device().streams().release_stream(handle));
+            Ok(())
+        })
+    }
+
     /// The HAL's handle for a stream, to queue work on it.
     pub fn stream_handle(&self, stream: StreamId) -> Result<StreamHandle> {
         self.books.with(|heap| Ok(heap.streams[heap.stream(stream)?].handle()))

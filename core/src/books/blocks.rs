@@ -58,6 +58,7 @@ pub(crate) struct BlockSlot {
     pub(crate) generation: u32,
     pub(crate) shelf: ShelfIx,
     pub(crate) region: RegionIx,
+    /// On a shelf, its bin. While live, `SEALED` or 0.
     pub(crate) bin: u16,
     pub(crate) state: State,
     /// While live: freeing it takes more than shelving it.
@@ -67,7 +68,20 @@ pub(crate) struct BlockSlot {
 static_assertions::assert_eq_size!(BlockSlot, [u8; 64]);
 entry!(BlockSlot, BlockIx, Blocks, next);
 
+const SEALED: u16 = u16::MAX;
+
 impl BlockSlot {
+    /// Whether a live block can be freed only through its handle.
+    #[inline(always)]
+    pub(crate) fn is_sealed(&self) -> bool {
+        self.bin == SEALED
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_sealed(&mut self, sealed: bool) {
+        self.bin = if sealed { SEALED } else { 0 };
+    }
+
     #[inline(always)]
     pub(crate) fn end(&self) -> u64 {
         self.address + self.size

@@ -30,11 +30,19 @@ impl<S: Storage> Heap<S> {
             let at = wanted.binary_search_by_key(&slot.address, |info| info.address.0);
             at.is_ok_and(|at| (wanted[at].size, wanted[at].requested) == (slot.size, slot.mark))
         };
+        let goes = |heap: &Self, block: BlockIx| {
+            heap.blocks[block].state == State::Live
+                && heap.zones[heap.zone_of(block)].pool == pool
+                && !heap.is_growable(block)
+                && !listed(heap, block)
+        };
+        let sealed =
+            self.blocks.iter().find(|&(block, slot)| goes(self, block) && slot.is_sealed());
+        if let Some((_, slot)) = sealed {
+            return Err(Error::Sealed(crate::Address(slot.address)));
+        }
         for block in self.blocks.indices() {
-            let ours = self.blocks[block].state == State::Live
-                && self.zones[self.zone_of(block)].pool == pool
-                && !self.is_growable(block);
-            if ours && !listed(self, block) {
+            if goes(self, block) {
                 let _ = self.free(block);
             }
         }

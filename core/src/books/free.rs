@@ -104,6 +104,7 @@ impl<S: Storage> Heap<S> {
     pub(crate) fn return_unused(&mut self, block: BlockIx) {
         let epoch = self.streams[self.shelves[self.blocks[block].shelf].owner].note_free();
         self.queue_return(block, epoch);
+        self.tally.adopt_pending(self.blocks[block].size);
     }
 
     pub(crate) fn has_returning(&self) -> bool {

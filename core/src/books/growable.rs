@@ -48,7 +48,16 @@ impl<S: Storage> Heap<S> {
         let stream = self.stream(stream)?;
         let home = self.open_shelf(pool, (GROWABLE, page), stream)?;
         let zone = self.shelves[home].zone;
-        Ok(Need { size, alignment: page, stream, pool, kind: Kind::Paged, zone, home })
+        Ok(Need {
+            size,
+            alignment: page,
+            stream,
+            pool,
+            kind: Kind::Paged,
+            zone,
+            home,
+            own_only: false,
+        })
     }
 
     pub(crate) fn name_growable(

@@ -43,6 +43,10 @@ impl<S: Storage> History<S> {
         self.on = on && !self.ring.is_empty();
     }
 
+    pub(crate) fn clear(&mut self) {
+        self.recorded = 0;
+    }
+
     /// Oldest first.
     pub(crate) fn events(&self) -> impl Iterator<Item = Event> {
         let len = self.ring.len() as u64;

@@ -5,7 +5,7 @@ use super::zones::GROWABLE;
 use super::{BlockIx, Heap, Kind, PoolIx, State, StreamIx, ZoneIx};
 use crate::inspect::EventKind;
 use crate::platform::Storage;
-use crate::{Address, Block, Error, GIB, Request, Result, Span, TableName, Tag};
+use crate::{Address, Block, Error, GIB, Request, Result, Span, TableName, Tag, Wait};
 
 /// How many free blocks of a shelf are tried for a request that the first may not suit.
 const TRIES: usize = 8;
@@ -21,6 +21,8 @@ pub(crate) struct Need {
     pub(crate) zone: ZoneIx,
     /// The stream's shelf in the zone.
     pub(crate) home: ShelfIx,
+    /// It leaves the common blocks to other streams.
+    pub(crate) own_only: bool,
 }
 
 impl<S: Storage> Heap<S> {
@@ -38,6 +40,7 @@ impl<S: Storage> Heap<S> {
         let home = stream.route[self.policy.class_of(size)];
         let block = match self.find(home, size) {
             Some(block) => block,
+            None if self.contention > 0 => return None,
             None => self.find(self.shelves[home].common, size)?,
         };
         self.unshelve(block);
@@ -45,7 +48,9 @@ impl<S: Storage> Heap<S> {
             let rest = self.split(block, size);
             self.shelve(rest);
         }
-        Some(self.hand_out(block, home, request.bytes, request.tag))
+        let handle = self.hand_out(block, home, request.bytes, request.tag);
+        self.blocks[block].set_sealed(request.sealed);
+        Some(handle)
     }
 
     /// Makes a block that is on no list live. When it is freed it goes to `home`.
@@ -60,6 +65,7 @@ impl<S: Storage> Heap<S> {
         let slot = &mut self.blocks[block];
         (slot.state, slot.special, slot.previous) = (State::Live, false, BlockIx::NIL);
         (slot.shelf, slot.mark, slot.tag) = (home, bytes, tag.0);
+        slot.set_sealed(false);
         let size = slot.size;
         let handle = self.handle(block);
         self.count_live(home, 1, size);
@@ -100,6 +106,7 @@ impl<S: Storage> Heap<S> {
         let pool = request.pool.map_or(Ok(routed), |pool| self.pool(pool))?;
         let mut need = self.need(request.bytes, stream, pool)?;
         need.alignment = need.alignment.max(request.alignment);
+        need.own_only = request.wait == Wait::Anything && self.has_enough_of_its_own(&need);
         let uniform = matches!(need.kind, Kind::Paged | Kind::Arena | Kind::Plain | Kind::Custom)
             && !self.policy.rounds_to_octaves()
             && self.policy.config.max_split_size == u64::MAX;
@@ -119,16 +126,24 @@ impl<S: Storage> Heap<S> {
             return Err(Error::TableFull(TableName::SizeClasses));
         }
         let (size, kind) = (self.policy.round(bytes), self.pools[pool].kind);
-        let class = if kind == Kind::Arena { 1 } else { self.policy.class_of(size) };
-        let page_size = if kind == Kind::Paged { self.policy.page_sizes[class] } else { 0 };
-        let home = self.open_shelf(pool, (class as u32, page_size), stream)?;
+        let zone = self.zone_for(pool, size);
+        let home = self.open_shelf(pool, zone, stream)?;
         let zone = self.shelves[home].zone;
-        Ok(Need { size, alignment: self.policy.quantum, stream, pool, kind, zone, home })
+        Ok(Need {
+            size,
+            alignment: self.policy.quantum,
+            stream,
+            pool,
+            kind,
+            zone,
+            home,
+            own_only: false,
+        })
     }
 
     /// Claims a free block for any request: aligned, in any pool, under any rule for splitting.
     pub(crate) fn claim_cached(&mut self, need: &Need) -> Result<Option<BlockIx>> {
-        for shelf in [need.home, self.shelves[need.home].common] {
+        for shelf in self.sources(need) {
             let padded = need.size + need.alignment - self.policy.quantum;
             let found = (self.smallest_first(shelf, need.size).take(TRIES))
                 .chain(self.find(shelf, padded))
@@ -165,22 +180,23 @@ impl<S: Storage> Heap<S> {
         Some((start, if splits { end } else { slot.end() }))
     }
 
-    /// The same request, in each other zone of its pool that serves requests.
-    pub(crate) fn in_other_zone(&mut self, need: &Need, nth: usize) -> Option<Need> {
-        let others = |&zone: &ZoneIx| zone != need.zone && self.zones[zone].class != GROWABLE;
-        let zone = self.zones_of(need.pool).filter(others).nth(nth)?;
-        let key = (self.zones[zone].class, self.zones[zone].page_size);
-        let home = self.open_shelf(need.pool, key, need.stream).ok()?;
-        Some(Need { zone, home, ..*need })
-    }
-
-    /// Claims a free block that was set aside for requests of another size.
+    /// A last resort: claims a free block that was set aside for requests of another size.
     pub(crate) fn claim_from_other_zones(
         &mut self,
         need: &Need,
     ) -> Result<Option<(BlockIx, Need)>> {
-        for nth in 0.. {
-            let Some(other) = self.in_other_zone(need, nth) else { break };
+        let mut next = self.pools[need.pool].first_zone;
+        while let Some(zone) = next.some() {
+            let slot = self.zones[zone];
+            next = slot.next;
+            if zone == need.zone || slot.class == GROWABLE {
+                continue;
+            }
+            let Ok(home) = self.open_shelf(need.pool, (slot.class, slot.page_size), need.stream)
+            else {
+                continue;
+            };
+            let other = Need { zone, home, own_only: false, ..*need };
             if let Some(block) = self.claim_cached(&other)? {
                 return Ok(Some((block, other)));
             }

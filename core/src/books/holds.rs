@@ -43,8 +43,15 @@ impl<S: Storage> Heap<S> {
     pub(crate) fn record_use(&mut self, block: BlockIx, stream: StreamIx) -> Result<()> {
         let known = stream == self.shelves[self.blocks[block].shelf].owner
             || self.holds_of(block).any(|hold| self.holds[hold].stream == stream);
-        if !known {
-            self.add_hold(block, stream)?;
+        // A long-lived block would otherwise collect a hold for each stream that came and went.
+        let spent = |&hold: &HoldIx| {
+            (self.holds[hold].stream, self.holds[hold].lease) == (StreamIx::NIL, 0)
+        };
+        let spent = self.holds_of(block).find(spent);
+        match spent {
+            _ if known => {}
+            Some(hold) => self.holds[hold].stream = stream,
+            None => drop(self.add_hold(block, stream)?),
         }
         self.log_block(EventKind::Use, block, stream);
         Ok(())

@@ -1,5 +1,6 @@
 //! Choosing idle memory to give back to the device.
 
+use super::policy::FIRST;
 use super::{BlockIx, Heap, Kind, Phase, PoolIx, RegionIx, State, ZoneIx};
 use crate::config::CrossStream;
 use crate::hal::Quirks;
@@ -18,6 +19,8 @@ pub(crate) enum Scope {
         page_size: u64,
         pool: Option<PoolIx>,
     },
+    /// The small pages that served all of a pool's requests before it grew.
+    Outgrown,
     ReleasedPools,
 }
 
@@ -43,6 +46,9 @@ impl<S: Storage> Heap<S> {
             Scope::Unmovable { page_size, pool: only } => {
                 only.is_none_or(|only| only == index)
                     && !(pool.lends_pages() && self.zones[zone].page_size == page_size)
+            }
+            Scope::Outgrown => {
+                pool.grown && pool.lends_pages() && self.zones[zone].class == FIRST as u32
             }
             Scope::ReleasedPools => pool.phase == Phase::Released,
         }

@@ -108,7 +108,8 @@ impl<S: Storage> Heap<S> {
     #[inline(always)]
     pub(crate) fn freeable_at(&self, address: Address) -> Option<BlockIx> {
         // Growable buffers are marked special, so that other blocks are spared the look.
-        self.indexed(address).filter(|&block| !self.blocks[block].special)
+        self.indexed(address)
+            .filter(|&block| !self.blocks[block].special && !self.blocks[block].is_sealed())
     }
 
     /// The block that was allocated at `address`, or why there is none.
@@ -127,6 +128,9 @@ impl<S: Storage> Heap<S> {
         let block = block.ok_or(Error::UnknownAddress(address))?;
         let slot = &self.blocks[block];
         match slot.state {
+            State::Live if slot.address == address.0 && slot.is_sealed() => {
+                Err(Error::Sealed(address))
+            }
             State::Live if slot.address == address.0 => Ok(block),
             State::Live => Err(Error::InteriorAddress { address, block: Address(slot.address) }),
             State::Hole | State::Filling => Err(Error::UnknownAddress(address)),

@@ -11,6 +11,7 @@ mod blocks;
 mod check;
 mod checkpoint;
 mod claim;
+mod contention;
 mod free;
 mod growable;
 mod handover;
@@ -19,6 +20,7 @@ mod hit;
 mod holds;
 mod idle;
 mod lookup;
+mod pins;
 mod policy;
 mod pools;
 mod regions;
@@ -75,13 +77,18 @@ pub(crate) struct Heap<S: Storage> {
     pub(crate) zones: Table<S, ZoneSlot>,
     pub(crate) regions: Table<S, RegionSlot>,
     routes: routes::Routes,
+    pins: pins::Pins,
+    /// Not zero while busy streams compete for memory.
+    contention: u32,
     /// Old addresses that are still to be unmapped.
     stale: BlockIx,
     /// Freed blocks that go back to the driver one by one.
     returning: BlockIx,
     /// Whether some pool is released, and still has regions.
     pub(crate) draining: bool,
-    syncs_under_way: u32,
+    /// Driver calls that wait for the whole device, and so would break a capture.
+    pub(crate) syncs_under_way: u32,
+    pub(crate) frees_under_way: u32,
     pub(crate) lost: bool,
 }
 
@@ -109,10 +116,13 @@ impl<S: Storage> Heap<S> {
             zones: Table::new(storage, capacity.zones())?,
             regions: Table::new(storage, capacity.regions)?,
             routes: routes::Routes::default(),
+            pins: pins::Pins::default(),
+            contention: 0,
             stale: BlockIx::NIL,
             returning: BlockIx::NIL,
             draining: false,
             syncs_under_way: 0,
+            frees_under_way: 0,
             lost: false,
         })
     }

@@ -6,14 +6,27 @@ use crate::hal::Quirks;
 use crate::platform::Storage;
 use crate::{Config, MIB};
 
-/// Requests are kept apart by size, so that small blocks do not pin large pages.
-pub(crate) const CLASSES: usize = 2;
+/// Requests are kept apart by size: small, medium and large. A block that outlives its neighbours
+/// pins its pages, and it pins least among blocks of its own size.
+pub(crate) const CLASSES: usize = 3;
+pub(crate) const SMALL: usize = 0;
+pub(crate) const MEDIUM: usize = 1;
+pub(crate) const LARGE: usize = 2;
+
+/// The class of the one zone of a pool that is still small. It is left to drain once the pool grows.
+pub(crate) const FIRST: usize = 3;
 
 /// The largest request of the small class.
 pub(crate) const SMALL_MAX: u64 = MIB;
 
 /// Past this multiple of the peak in use, idle pages of another size go before the total grows.
 const GROWTH_BOUND: f64 = 1.10;
+
+/// Past this multiple of the peak in use, idle plain segments go before another is taken.
+const SEGMENT_BOUND: f64 = 1.25;
+
+/// That bound rises by one byte for this many released.
+const BOUND_RISE: u64 = 16;
 
 /// Plain segments are whole multiples of this.
 const SEGMENT_STEP: u64 = 2 * MIB;
@@ -34,6 +47,10 @@ pub(crate) struct Policy {
     pub(crate) quantum: u64,
     /// The largest block or region that the bins cover.
     pub(crate) largest: u64,
+    /// The largest request of the medium class: half a large page.
+    medium_max: u64,
+    /// Plain segments that were released short of the limit, in bytes.
+    pub(crate) released_early: u64,
     pub(crate) limit: u64,
     /// What trimming keeps.
     pub(crate) floor: u64,
@@ -46,10 +63,12 @@ pub(crate) struct Policy {
 impl Policy {
     pub(crate) fn new(config: &Config, device: DeviceFacts, largest: u64) -> Self {
         let smallest_page = device.granularity.unwrap_or(1).max(config.quantum);
-        let page_sizes = [config.small_page_size, config.large_page_size];
+        let page_sizes = [config.small_page_size, config.large_page_size, config.large_page_size];
         let mut policy = Self {
             quantum: config.quantum,
             largest,
+            medium_max: (config.large_page_size / 2).max(SMALL_MAX),
+            released_early: 0,
             limit: 0,
             floor: 0,
             cross_stream: config.cross_stream,
@@ -71,7 +90,7 @@ impl Policy {
 
     #[inline(always)]
     pub(crate) fn class_of(&self, size: u64) -> usize {
-        usize::from(size > SMALL_MAX)
+        usize::from(size > SMALL_MAX) + usize::from(size > self.medium_max)
     }
 
     pub(crate) fn rounds_to_octaves(&self) -> bool {
@@ -133,8 +152,47 @@ impl<S: Storage> Heap<S> {
         scale(self.peak_with(size), 1.0 + self.policy.config.slack)
     }
 
+    /// The total past which idle pages of another size go first.
     pub(crate) fn growth_bound(&self, size: u64) -> u64 {
         scale(self.peak_with(size), GROWTH_BOUND).max(self.slack_ceiling(size))
+    }
+
+    /// How much idle plain memory should go before a segment is taken. The driver's free is slow and
+    /// may wait for the device, so the bound rises with each release until the job settles.
+    pub(crate) fn excess_segments(&self, size: u64) -> u64 {
+        let bound = scale(self.peak_with(size), SEGMENT_BOUND)
+            .saturating_add(self.policy.released_early / BOUND_RISE);
+        (self.tally.reserved() + size).saturating_sub(bound.max(self.slack_ceiling(size)))
+    }
+
+    /// The zone that serves a size in a pool, as its class and page size.
+    pub(crate) fn zone_for(&mut self, pool: PoolIx, size: u64) -> (u32, u64) {
+        let (slot, class) = (self.pools[pool], self.policy.class_of(size));
+        let class = match slot.kind {
+            Kind::Paged => self.paged_class(pool, size),
+            Kind::Arena => LARGE,
+            _ if class == MEDIUM => LARGE,
+            _ => class,
+        };
+        let page_size = self.policy.page_sizes[if class == FIRST { SMALL } else { class }];
+        (class as u32, if slot.kind == Kind::Paged { page_size } else { 0 })
+    }
+
+    fn paged_class(&mut self, pool: PoolIx, size: u64) -> usize {
+        let slot = self.pools[pool];
+        // A pinned pool could never move its first pages to where they are needed later.
+        if !slot.grown && !slot.pinned {
+            let used = self.pool_stats(pool).allocated_bytes + size;
+            if used.max(slot.backed) <= self.policy.config.small_pool_size {
+                return FIRST;
+            }
+            self.pools[pool].grown = true;
+            self.forget_routes();
+        }
+        match self.policy.class_of(size) {
+            MEDIUM if slot.pinned || !self.pins.keeps_medium_apart() => LARGE,
+            class => class,
+        }
     }
 
     /// Addresses are cheap, and those in use can reach six times the peak. An importer mirrors a

@@ -81,6 +81,9 @@ pub(crate) struct PoolSlot {
     pub(crate) emptied: bool,
     /// The host buffer holds its contents.
     pub(crate) saved: bool,
+    /// It has outgrown the size up to which all its requests go on small pages.
+    pub(crate) grown: bool,
+    padding: [u8; 7],
 }
 
 entry!(PoolSlot, PoolIx, Pools, next_vacant);

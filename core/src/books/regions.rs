@@ -132,7 +132,7 @@ impl<S: Storage> Heap<S> {
     }
 
     pub(crate) fn is_small(&self, zone: ZoneIx) -> bool {
-        self.zones[zone].class == 0
+        self.zones[zone].class == super::policy::SMALL as u32
     }
 
     /// Turns a block that is on no list, and has nothing mapped, into a hole.

@@ -50,6 +50,7 @@ pub(crate) struct StreamSlot {
     pub(crate) route: [ShelfIx; CLASSES],
     /// Threads that wait on one of its fences, which therefore must not be released.
     pub(crate) waiters: u32,
+    padding: u32,
     /// All work on blocks freed up to this epoch has ended.
     pub(crate) finished: u64,
     /// The epoch that was closed for the device synchronisation under way.

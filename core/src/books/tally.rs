@@ -141,6 +141,14 @@ impl Tally {
         self.pending[size_class(size)][BYTES] += size;
     }
 
+    /// The block that just went pending was never allocated, so it is carried in like an old one.
+    pub(crate) fn adopt_pending(&mut self, size: u64) {
+        let carried = &mut self.pending_when_reset[size_class(size)];
+        carried[BLOCKS] += 1;
+        carried[BYTES] += size;
+        self.note_active_peak();
+    }
+
     pub(crate) fn end_pending(&mut self, size: u64) {
         self.pending_blocks -= 1;
         self.pending[size_class(size)][BLOCKS] -= 1;

@@ -31,8 +31,7 @@ pub(crate) struct Window {
 impl<S: Storage> Heap<S> {
     fn is_free_for(&self, block: BlockIx, need: &Need) -> bool {
         let slot = &self.blocks[block];
-        let common = self.shelves[need.home].common;
-        slot.state == State::Free && (slot.shelf == need.home || slot.shelf == common)
+        slot.state == State::Free && self.sources(need).contains(&slot.shelf)
     }
 
     pub(crate) fn choose_window(&self, need: &Need, goal: Goal) -> Option<Window> {
@@ -44,7 +43,8 @@ impl<S: Storage> Heap<S> {
             |block| self.rightwards(block).skip(1).take_while(free).last().unwrap_or(block);
 
         let zone = &self.zones[need.zone];
-        let backed = [need.home, zone.common]
+        let backed = self
+            .sources(need)
             .into_iter()
             .flat_map(|shelf| self.largest_first(shelf).take(FREE_TRIED))
             .filter_map(|block| self.window_from(left_end(block), need));

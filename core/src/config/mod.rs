@@ -22,9 +22,12 @@ pub enum Backing {
     Auto,
     /// Pages that move between addresses: expandable segments.
     Paged,
-    /// Cached segments from the driver's ordinary allocation, which split and merge.
+    /// Cached segments from the driver's ordinary allocation, which split and merge. Idle ones are
+    /// freed when the total would pass 1.25 times the peak in use, and the driver's free may wait
+    /// for the device; unlimited [slack](Config::slack) turns that off.
     Plain,
-    /// The driver's stream-ordered pool. Every request and free is a driver call.
+    /// The driver's stream-ordered pool. Every request and free is a driver call. The limit bounds
+    /// the blocks: the driver's pool grows in steps of its own, and is trimmed back when it can be.
     Ordered,
     /// One driver handle a block, for libraries that register buffers, such as NCCL and RDMA.
     Dedicated,
@@ -88,6 +91,9 @@ pub struct Config {
     pub small_page_size: u64,
     /// The page size for large requests: a power of two, and no smaller than the small page.
     pub large_page_size: u64,
+    /// Until a pool has held this much, all its requests go on small pages: in a small job, the
+    /// spare end of one large page would be most of the waste.
+    pub small_pool_size: u64,
     /// Sizes and addresses are multiples of this: a power of two from 16 to 64 KiB.
     pub quantum: u64,
     /// Whether a page may move while queued work still uses its old address.
@@ -119,6 +125,7 @@ impl Default for Config {
             slack: 0.01,
             small_page_size: 2 * MIB,
             large_page_size: 16 * MIB,
+            small_pool_size: 512 * MIB,
             quantum: 512,
             double_map: true,
             guard: false,

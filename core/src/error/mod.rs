@@ -53,6 +53,8 @@ pub enum Error {
         /// The start of the block around it.
         block: Address,
     },
+    /// The block is [sealed](crate::Request::sealed).
+    Sealed(Address),
     /// The block belongs to another allocator, which can still free it by this address.
     ForeignBlock(Address),
     /// The address is not that of any block of this allocator.
@@ -184,6 +186,7 @@ impl fmt::Display for Error {
             Self::InteriorAddress { address, block } => {
                 write!(f, "{address} is inside the block at {block}, not its start")
             }
+            Self::Sealed(address) => write!(f, "only its handle frees the block at {address}"),
             Self::ForeignBlock(address) => {
                 write!(f, "the block at {address} belongs to another allocator")
             }

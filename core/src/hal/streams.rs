@@ -23,6 +23,15 @@ pub trait Streams {
     /// Whether the stream's work is being captured into a graph, or was until the capture broke.
     fn is_capturing(&self, stream: StreamHandle) -> Result<bool>;
 
+    /// Whether all the stream's work has ended. Never waits; the stream must not be capturing.
+    ///
+    /// A fence takes microseconds to pass even on an idle stream, so without this a miss would grow
+    /// rather than see that another stream has finished. False is always a safe answer.
+    fn is_idle(&self, stream: StreamHandle) -> Result<bool> {
+        let _ = stream;
+        Ok(false)
+    }
+
     /// Marks the work queued on `stream` so far. The stream must not be capturing.
     fn record_fence(&self, stream: StreamHandle) -> Result<FenceHandle>;
 

@@ -26,6 +26,11 @@ pub trait Platform: Sized {
     /// The accelerator.
     fn device(&self) -> &Self::Device;
 
+    /// Called in a loop, with no lock held, while another thread's driver call is awaited.
+    fn relax(&self) {
+        core::hint::spin_loop();
+    }
+
     /// The reclaim hook: the last resort before a request for `bytes` fails. It may free blocks,
     /// and returns whether it did, in which case the request tries again.
     fn reclaim(&self, allocator: &Allocator<Self>, bytes: u64) -> bool {

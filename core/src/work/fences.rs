@@ -49,8 +49,14 @@ impl<P: Platform> Work<'_, P> {
         if self.is_capturing(handle)? {
             return Ok(false);
         }
-        if let Some(epoch) = epoch {
-            self.record(stream, handle, epoch)?;
+        match epoch {
+            Some(epoch) if self.heed(self.streams().is_idle(handle))? => self.finish(stream, epoch),
+            Some(epoch) => {
+                // A fence that has passed must be seen before this one takes its place.
+                self.query(stream)?;
+                self.record(stream, handle, epoch)?;
+            }
+            None => {}
         }
         Ok(true)
     }
@@ -130,11 +136,17 @@ impl<P: Platform> Work<'_, P> {
             if !self.fence(lender, need.stream)? {
                 continue;
             }
-            if let Some(fence) = self.heap(|heap| heap.streams[lender].newest_open_fence()) {
-                self.heed(self.streams().wait_on_device(borrower, fence.handle()))?;
-                self.heap(|heap| heap.borrow(need.home, lender, fence.epoch));
-                return Ok(true);
+            match self.heap(|heap| heap.streams[lender].newest_open_fence()) {
+                Some(fence) => {
+                    self.heed(self.streams().wait_on_device(borrower, fence.handle()))?;
+                    self.heap(|heap| heap.borrow(need.home, lender, fence.epoch));
+                }
+                // It turned out to be idle.
+                None => {
+                    self.heap(|heap| heap.take_in(Handover::Routine { requester: need.stream }))
+                }
             }
+            return Ok(true);
         }
         Ok(false)
     }

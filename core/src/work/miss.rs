@@ -36,8 +36,8 @@ pub(crate) struct Shortage {
 pub(crate) enum Step {
     Done(Option<Block>),
     TakeSegment(CustomSegment),
-    /// The total is past the garbage-collection threshold by this many bytes.
-    Collect(u64),
+    /// This much idle memory should go before the total grows.
+    Collect(Scope, u64),
     Short(Shortage),
 }
 
@@ -114,12 +114,9 @@ impl<S: Storage> Heap<S> {
     fn complete(&mut self, target: Target<'_>, block: BlockIx, need: &Need) -> Step {
         match target {
             Target::Request(request) => {
-                return Step::Done(Some(self.deliver(
-                    block,
-                    need.home,
-                    request.bytes,
-                    request.tag,
-                )));
+                let handle = self.deliver(block, need.home, request.bytes, request.tag);
+                self.blocks[block].set_sealed(request.sealed);
+                return Step::Done(Some(handle));
             }
             Target::Prewarm(_) => {
                 self.tally.expect_use(self.tally.in_use() + need.size);
@@ -133,8 +130,7 @@ impl<S: Storage> Heap<S> {
         Step::Done(None)
     }
 
-    /// Serves the target from free blocks. Small requests borrow from the memory of large ones only
-    /// as a last resort, since they would pin its pages.
+    /// Serves the target from free blocks.
     fn serve_cached(
         &mut self,
         target: Target<'_>,
@@ -144,10 +140,11 @@ impl<S: Storage> Heap<S> {
         if let Target::Extend(..) = target {
             return Ok((need.size == 0).then_some(Step::Done(None)));
         }
-        let mut found = self.claim_cached(need)?.map(|block| (block, *need));
-        if found.is_none() && last_resort {
-            found = self.claim_from_other_zones(need)?;
-        }
+        let found = match self.claim_cached(need)? {
+            Some(block) => Some((block, *need)),
+            None if last_resort => self.claim_from_other_zones(need)?,
+            None => None,
+        };
         Ok(found.map(|(block, need)| self.complete(target, block, &need)))
     }
 
@@ -209,6 +206,7 @@ impl<P: Platform> Work<'_, P> {
             }
         }
         loop {
+            let need = Need { own_only: need.own_only && !attempt.met_limit, ..need };
             let early = self.heap(|heap| {
                 heap.usable()?;
                 heap.adopt_pending(need.zone, need.stream);
@@ -314,14 +312,25 @@ impl<S: Storage> Heap<S> {
         Ok(block)
     }
 
-    /// Asks, once, for garbage collection if growing would pass its threshold.
+    /// Asks, once, for idle memory to go: if growing would pass the garbage-collection threshold, or
+    /// plain segments would far exceed what is in use.
     fn collection(&mut self, need: &Need, attempt: &mut Attempt) -> Option<Step> {
-        let threshold = self.policy.collection_threshold();
-        if threshold == u64::MAX || core::mem::replace(&mut attempt.collected, true) {
+        if core::mem::replace(&mut attempt.collected, true) {
             return None;
         }
-        self.age_segments();
+        let threshold = self.policy.collection_threshold();
+        if need.kind == Kind::Plain || threshold != u64::MAX {
+            self.age_segments();
+        }
         let excess = (self.tally.reserved() + need.size).saturating_sub(threshold);
-        (excess > 0).then_some(Step::Collect(excess))
+        if excess > 0 {
+            return Some(Step::Collect(Scope::All, excess));
+        }
+        let may_stall = need.kind == Kind::Plain
+            && !self.keeps_blocks_in_place(need.pool)
+            && !self.streams.iter().any(|(_, slot)| slot.never_waited_for);
+        let excess = if may_stall { self.excess_segments(need.size) } else { 0 };
+        let own_pool = Scope::Unmovable { page_size: 0, pool: Some(need.pool) };
+        (excess > 0).then_some(Step::Collect(own_pool, excess))
     }
 }

@@ -39,6 +39,11 @@ impl<P: Platform> Work<'_, P> {
     pub(crate) fn grow_paged(&mut self, need: &Need, attempt: &mut Attempt) -> Result<Growth> {
         let mut place = Place::Best(Goal::FewestMappings);
         let mut reserved = false;
+        self.heap(|heap| {
+            heap.survey_pins();
+            heap.gauge_contention(need);
+        });
+        self.release_pages(Scope::Outgrown, u64::MAX, false);
         loop {
             match (self.fill(place, need, attempt)?, place) {
                 (Some(Err(_)), Place::Best(Goal::FewestMappings)) => {
@@ -162,6 +167,8 @@ impl<P: Platform> Work<'_, P> {
             mappings.table.need(window.unmapped.try_into().unwrap_or(u32::MAX))?;
             let (reserved, room) = (heap.tally.reserved(), attempt.room(heap, need));
             let slack = heap.slack_ceiling(need.size).min(heap.policy.collection_threshold());
+            // Slack is for settling a repeating job. A growable buffer takes idle pages first.
+            let slack = if matches!(place, Place::In(_)) { 0 } else { slack };
             let may_move = mappings.has_room_to_move(window.unmapped);
             let terms = Terms { room, slack: slack.saturating_sub(reserved), may_move };
             let claim = match heap.claim(window, need, terms)? {

@@ -37,6 +37,15 @@ impl Streams for MockDevice {
         Ok(driver.world.streams[slot].capture.is_some())
     }
 
+    fn is_idle(&self, stream: StreamHandle) -> Result<bool> {
+        let mut driver = self.enter(Call::IsIdle)?;
+        let slot = driver.uncaptured_stream(stream)?;
+        if !driver.world.streams[slot].queue.is_empty() {
+            return Ok(false);
+        }
+        driver.synchronize(slot).map(|_| true)
+    }
+
     fn record_fence(&self, stream: StreamHandle) -> Result<FenceHandle> {
         let mut driver = self.enter(Call::RecordFence)?;
         let slot = driver.uncaptured_stream(stream)?;

@@ -33,6 +33,10 @@ impl Platform for Os {
         &self.device
     }
 
+    fn relax(&self) {
+        std::thread::yield_now();
+    }
+
     fn reclaim(&self, allocator: &pagequilt::Allocator<Self>, bytes: u64) -> bool {
         let hook = self.hook.lock().clone();
         hook.is_some_and(|hook| hook(allocator, bytes))
