@@ -1,0 +1,82 @@
+//! The benchmarks behind docs/performance.md. `peers/compare.sh` runs them beside PyTorch's.
+
+mod fronts;
+mod speed;
+mod threads;
+
+use clap::{Parser, Subcommand};
+use pagequilt_bench::Result;
+use pagequilt_bench::memory::measure;
+use pagequilt_bench::workloads::{MANY_STREAMS, ONE_STREAM, Workload};
+use pagequilt_runtime::mock::Lag;
+use pagequilt_runtime::{Config, Device, DeviceChoice};
+use std::path::{Path, PathBuf};
+
+#[derive(Parser)]
+struct Arguments {
+    #[command(subcommand)]
+    benchmark: Benchmark,
+    /// auto, mock, cuda[:N] or hip[:N]
+    #[arg(long, global = true, default_value = "auto")]
+    device: DeviceChoice,
+    /// Settings, as key:value,…
+    #[arg(long, global = true, default_value = "")]
+    conf: Config,
+}
+
+#[derive(Subcommand)]
+enum Benchmark {
+    /// Reserved over requested bytes on the mock: the traces in a folder, and synthetic workloads
+    Memory { traces: PathBuf },
+    /// The time of a trace's operations, warm and cold
+    Speed { trace: PathBuf },
+    /// Allocate-free pairs a second on 1 to 32 threads
+    Threads,
+    /// The time of a hit while another thread maps gigabytes
+    Latency,
+    /// Warm passes of a trace and nothing else, for a profiler or an instruction count
+    Hits { trace: PathBuf, passes: usize },
+}
+
+fn main() -> Result<()> {
+    let Arguments { benchmark, device, conf } = Arguments::parse();
+    let device = Device::open(device)?;
+    match benchmark {
+        Benchmark::Memory { traces } => print_memory(&traces, &conf),
+        Benchmark::Speed { trace } => speed::report(&Workload::open(&trace)?, &device, &conf),
+        Benchmark::Threads => threads::report_rates(&device, &conf),
+        Benchmark::Latency => threads::report_latency(&device, &conf),
+        Benchmark::Hits { trace, passes } => {
+            speed::hits(&Workload::open(&trace)?, &device, &conf, passes)
+        }
+    }
+}
+
+fn print_memory(traces: &Path, config: &Config) -> Result<()> {
+    println!("{:<32} ratio  late moves  late maps     maps   misses", "workload");
+    let print = |name: &str, workload: &Workload, lag| -> Result<()> {
+        let took = measure(workload, config, lag)?;
+        let (ratio, moves, maps) = (took.ratio, took.late_moves, took.late_maps);
+        println!(
+            "{name:<32} {ratio:.3} {moves:11.1} {maps:10.1} {:8} {:8}",
+            took.maps, took.misses
+        );
+        Ok(())
+    };
+    for name in ONE_STREAM.into_iter().chain(MANY_STREAMS) {
+        let workload = Workload::named(traces, name)?;
+        print(name, &workload, Lag::Idle)?;
+        print(&format!("{name}, lagging"), &workload, Lag::Manual)?;
+    }
+    for name in ONE_STREAM {
+        let workload = Workload::named(traces, name)?;
+        for megabytes in [50, 150, 500, 1500] {
+            let scaled = workload.scaled_to(megabytes * 1_000_000);
+            print(&format!("{name} at {megabytes} MB"), &scaled, Lag::Idle)?;
+        }
+    }
+    print("phases", &Workload::phases(1, false), Lag::Idle)?;
+    print("phases, lagging", &Workload::phases(1, false), Lag::Manual)?;
+    print("phases, survivors stay", &Workload::phases(1, true), Lag::Idle)?;
+    print("pins", &Workload::pins(1), Lag::Idle)
+}
