@@ -198,9 +198,11 @@ impl<S: Storage> Heap<S> {
     /// Addresses are cheap, and those in use can reach six times the peak. An importer mirrors a
     /// shareable region whole, so those are kept small.
     pub(crate) fn region_size(&self, pool: PoolIx, page_size: u64, least: u64) -> u64 {
+        // The default pool holds a whole job, whose free blocks must be able to merge.
+        let small_regions = self.pools[pool].shareable && pool != PoolIx::DEFAULT;
         let pool = &self.pools[pool];
         let limit = self.policy.limit.min(self.policy.device.total_bytes).min(pool.limit);
-        let wanted = match (pool.shareable, pool.pinned) {
+        let wanted = match (small_regions, pool.pinned) {
             (true, _) => 32 * page_size,
             (_, true) => limit,
             _ => limit.saturating_mul(8),

@@ -8,7 +8,7 @@ use pagequilt_runtime::mock::{Call, Fault, Lag};
 use pagequilt_runtime::share::{
     Exporter, Importer, Message, ShareError, Socket, Ticket, Transport,
 };
-use pagequilt_runtime::{Address, Error, KIB, MIB};
+use pagequilt_runtime::{Address, Error, KIB, MIB, PoolOptions, Request};
 use std::io::{BufRead, BufReader};
 use std::ops::Deref;
 use std::process::{Child, Command, Stdio};
@@ -122,8 +122,10 @@ fn a_block_freed_under_an_importers_queued_write_is_not_reused() {
 fn ten_thousand_small_blocks_take_only_their_pages_and_no_descriptor() {
     let [a, b] = processes(cuda());
     let (exporter, importer) = (lender(&a), importer(&b));
+    let pool = a.create_pool(PoolOptions::default().shareable()).unwrap();
+    let request = Request::new(KIB, a.stream).in_pool(pool);
     let imports: Vec<_> = (0..10_000)
-        .map(|_| exporter.export(&a.allocate(KIB, a.stream).unwrap()).unwrap().into_ticket())
+        .map(|_| exporter.export(&a.allocate_with(request).unwrap()).unwrap().into_ticket())
         .map(|ticket| importer.import(&ticket).unwrap())
         .collect();
     let books = b.mock.books();

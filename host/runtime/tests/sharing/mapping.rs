@@ -88,6 +88,15 @@ fn only_a_shareable_pool_exports_and_it_never_trades_pages() {
 }
 
 #[test]
+fn a_shareable_default_pool_merges_free_blocks_across_gigabytes() {
+    let [a] = processes(cuda());
+    let blocks = [(); 8].map(|()| a.allocate(512 * MIB, a.stream).unwrap());
+    blocks.into_iter().for_each(|block| a.free(block).unwrap());
+    let _whole = a.allocate(4096 * MIB, a.stream).unwrap();
+    assert_eq!(a.stats().reserved_bytes.all.peak, 4096 * MIB);
+}
+
+#[test]
 fn a_lease_opens_only_its_own_pages() {
     let [a] = processes(cuda());
     let blocks = [(); 3].map(|()| a.filled(16 * MIB, 1));
