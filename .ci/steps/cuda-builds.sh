@@ -32,6 +32,7 @@ edition = "2024"
 
 [dependencies]
 pagequilt-hal-cuda.path = "$root/hal-cuda"
+pagequilt-runtime.path = "$root/host/runtime"
 cudarc = { version = "0.19", default-features = false, features = ["dynamic-linking", "cuda-12030"] }
 
 [workspace]
@@ -41,7 +42,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let context = cudarc::driver::CudaContext::new(0)?;
     let device = pagequilt_hal_cuda::CudaDevice::from_context(context.clone())?;
     device.adopt_stream(context.new_stream()?)?;
-    println!("linked to CUDA, and opened {}", device.name());
+    let allocator = pagequilt_runtime::Allocator::builder().build(device)?;
+    allocator.free(allocator.allocate(1 << 20, allocator.create_stream()?)?)?;
+    println!("linked to CUDA, and allocated on {}", allocator.device());
     Ok(())
 }
 END

@@ -20,7 +20,8 @@ const SYMBOLS: &str = "cuInit cuDriverGetVersion cuGetErrorName cuGetErrorString
     cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost \
     cuMemPoolCreate cuMemPoolDestroy cuMemPoolSetAttribute cuMemPoolGetAttribute cuMemPoolTrimTo \
     cuMemAllocFromPoolAsync cuMemFreeAsync \
-    cuStreamCreate cuStreamDestroy_v2 cuStreamIsCapturing cuStreamSynchronize cuStreamWaitEvent \
+    cuStreamCreate cuStreamDestroy_v2 cuStreamIsCapturing cuStreamQuery \
+    cuStreamSynchronize cuStreamWaitEvent \
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery cuEventSynchronize \
     cuMemsetD8Async cuMemsetD32Async \
     cuMemcpyDtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyHtoDAsync_v2 \

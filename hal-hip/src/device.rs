@@ -57,8 +57,8 @@ impl HipDevice {
     ///
     /// # Safety
     ///
-    /// The stream belongs to this device, and is alive whenever the handle, or a fence recorded
-    /// through it, is used for anything but its release: ROCm's events point at their stream.
+    /// The stream belongs to this device, and is alive whenever the handle is used for anything
+    /// but its release. Its fences may outlive it.
     pub unsafe fn adopt_raw_stream(&self, stream: *mut c_void) -> hal::Result<StreamHandle> {
         if stream.addr() == PER_THREAD_STREAM {
             return Err(DriverError::new(ErrorKind::InvalidArgument, "adopt_stream", 0));

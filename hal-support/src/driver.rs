@@ -40,9 +40,6 @@ pub struct Properties {
     pub kernels: bool,
     /// Whether one fill may cover several mappings.
     pub fills_span_mappings: bool,
-    /// Whether a query of an event, or a host wait for it, looks at the stream that recorded it,
-    /// and breaks a capture that has begun there since.
-    pub events_follow_streams: bool,
 }
 
 /// How a call stands towards graph captures on other streams.
@@ -145,6 +142,8 @@ pub unsafe trait Driver: Send + Sync {
     unsafe fn create_stream(&self) -> Result<Self::Stream>;
     /// Whether a capture is active, or broken and not yet ended.
     unsafe fn is_capturing(&self, stream: &Self::Stream) -> Result<bool>;
+    /// Whether a stream's work has ended. Never waits.
+    unsafe fn is_idle(&self, stream: &Self::Stream) -> Result<bool>;
     /// Waits for a stream's work.
     unsafe fn synchronize_stream(&self, stream: &Self::Stream) -> Result<()>;
     /// Creates an event with timing off.
@@ -153,6 +152,9 @@ pub unsafe trait Driver: Send + Sync {
     unsafe fn destroy_event(&self, event: Raw) -> Result<()>;
     /// Records an event, new or used.
     unsafe fn record_event(&self, event: Raw, stream: &Self::Stream) -> Result<()>;
+    /// Whether a query of an event recorded on `stream`, or a host wait for it, would break a
+    /// capture now. An adopted stream may have been destroyed since the record.
+    unsafe fn events_are_hidden(&self, stream: &Self::Stream) -> bool;
     /// Whether an event has passed.
     unsafe fn event_passed(&self, event: Raw) -> Result<bool>;
     /// Makes a stream wait for an event.

@@ -80,6 +80,16 @@ pub fn status(call: &'static str, code: i32) -> Result<()> {
     Err(DriverError::new(kind, call, code))
 }
 
+/// The answer of a query that fails with "not ready" while work is pending.
+#[inline]
+pub fn is_ready(query: Result<()>) -> Result<bool> {
+    const NOT_READY: i32 = 600;
+    match query {
+        Err(error) if error.code() == NOT_READY => Ok(false),
+        result => result.map(|()| true),
+    }
+}
+
 /// The HAL's own refusal of an argument.
 pub(crate) fn refused(call: &'static str) -> DriverError {
     DriverError::new(ErrorKind::InvalidArgument, call, 0)

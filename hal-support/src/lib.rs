@@ -13,7 +13,7 @@ mod table;
 
 pub use checked::Checked;
 pub use driver::{CallMode, Direction, Driver, KERNEL_NAMES, Properties, Raw};
-pub use error::{OpenError, check_ordinal, loader_message, status};
+pub use error::{OpenError, check_ordinal, is_ready, loader_message, status};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

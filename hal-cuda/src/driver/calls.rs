@@ -3,7 +3,7 @@ use crate::context::{Contained, RelaxedCapture, RestoreContext, from_cudarc};
 use crate::library::cu;
 use cudarc::driver::{CudaStream, sys};
 use pagequilt::hal::{DeviceSet, PageFlags, Result};
-use pagequilt_hal_support::{CallMode, Direction, Driver, Raw};
+use pagequilt_hal_support::{CallMode, Direction, Driver, Raw, is_ready};
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -161,6 +161,10 @@ unsafe impl Driver for Cuda {
         cu!(cuStreamIsCapturing(stream.cu_stream(), &mut status)).map(|()| status != none)
     }
 
+    unsafe fn is_idle(&self, stream: &Stream) -> Result<bool> {
+        is_ready(cu!(cuStreamQuery(stream.cu_stream())))
+    }
+
     unsafe fn synchronize_stream(&self, stream: &Stream) -> Result<()> {
         cu!(cuStreamSynchronize(stream.cu_stream()))
     }
@@ -178,11 +182,12 @@ unsafe impl Driver for Cuda {
         cu!(cuEventRecord(event.as_ptr(), stream.cu_stream()))
     }
 
+    unsafe fn events_are_hidden(&self, _: &Stream) -> bool {
+        false
+    }
+
     unsafe fn event_passed(&self, event: Raw) -> Result<bool> {
-        match cu!(cuEventQuery(event.as_ptr())) {
-            Err(error) if error.code() == sys::CUresult::CUDA_ERROR_NOT_READY as i32 => Ok(false),
-            result => result.map(|()| true),
-        }
+        is_ready(cu!(cuEventQuery(event.as_ptr())))
     }
 
     unsafe fn wait_on_device(&self, stream: &Stream, event: Raw) -> Result<()> {

@@ -50,7 +50,6 @@ impl Cuda {
             // System-wide atomics came with compute capability 6.0.
             kernels: attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? >= 6,
             fills_span_mappings: true,
-            events_follow_streams: false,
         })
     }
 

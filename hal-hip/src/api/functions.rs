@@ -51,6 +51,7 @@ macro_rules! with_functions {
             hipStreamCreateWithFlags(*mut hipStream_t, c_uint);
             hipStreamDestroy(hipStream_t);
             hipStreamIsCapturing(hipStream_t, *mut hipStreamCaptureStatus);
+            hipStreamQuery(hipStream_t);
             hipStreamSynchronize(hipStream_t);
             hipStreamWaitEvent(hipStream_t, hipEvent_t, c_uint);
             hipEventCreateWithFlags(*mut hipEvent_t, c_uint);

@@ -1,8 +1,8 @@
-use super::{Hip, Restore, Stream, location};
+use super::{Hip, Kind, Restore, Stream, location};
 use crate::api::types::*;
 use crate::library::hip;
 use pagequilt::hal::{DeviceSet, DriverError, ErrorKind, PageFlags, Result};
-use pagequilt_hal_support::{CallMode, Direction, Driver, Raw};
+use pagequilt_hal_support::{CallMode, Direction, Driver, Raw, is_ready};
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 
@@ -158,13 +158,17 @@ unsafe impl Driver for Hip {
 
     unsafe fn create_stream(&self) -> Result<Stream> {
         receive(|stream| hip!(self.runtime, hipStreamCreateWithFlags(stream, hipStreamNonBlocking)))
-            .map(|raw| Stream { raw, owner: Some(self.runtime.clone()) })
+            .map(|raw| Stream { raw, kind: Kind::Owned(self.runtime.clone()) })
     }
 
     unsafe fn is_capturing(&self, stream: &Stream) -> Result<bool> {
         let mut status = hipStreamCaptureStatusNone;
         hip!(self.runtime, hipStreamIsCapturing(stream.raw(), &mut status))?;
         Ok(status != hipStreamCaptureStatusNone)
+    }
+
+    unsafe fn is_idle(&self, stream: &Stream) -> Result<bool> {
+        is_ready(hip!(self.runtime, hipStreamQuery(stream.raw())))
     }
 
     unsafe fn synchronize_stream(&self, stream: &Stream) -> Result<()> {
@@ -180,14 +184,22 @@ unsafe impl Driver for Hip {
     }
 
     unsafe fn record_event(&self, event: Raw, stream: &Stream) -> Result<()> {
-        hip!(self.runtime, hipEventRecord(event.as_ptr(), stream.raw()))
+        hip!(self.runtime, hipEventRecord(event.as_ptr(), stream.raw()))?;
+        let Kind::Borrowed { relay } = &stream.kind else { return Ok(()) };
+        let relay = match relay.get() {
+            Some(relay) => relay,
+            None => self.create_stream().map(|new| relay.get_or_init(|| Box::new(new)))?,
+        };
+        self.wait_on_device(relay, event)?;
+        self.record_event(event, relay)
+    }
+
+    unsafe fn events_are_hidden(&self, stream: &Stream) -> bool {
+        matches!(stream.kind, Kind::Owned(_)) && self.is_capturing(stream) == Ok(true)
     }
 
     unsafe fn event_passed(&self, event: Raw) -> Result<bool> {
-        match hip!(self.runtime, hipEventQuery(event.as_ptr())) {
-            Err(error) if error.code() == hipErrorNotReady.cast_signed() => Ok(false),
-            result => result.map(|()| true),
-        }
+        is_ready(hip!(self.runtime, hipEventQuery(event.as_ptr())))
     }
 
     unsafe fn wait_on_device(&self, stream: &Stream, event: Raw) -> Result<()> {

@@ -53,7 +53,6 @@ impl Hip {
                 kernels: runtime.compiler.is_some(),
                 // Only copies are known to be allowed across mappings in every release.
                 fills_span_mappings: false,
-                events_follow_streams: true,
             })
         })
     }
@@ -138,13 +137,28 @@ impl Drop for Restore<'_> {
 /// A HIP stream.
 pub struct Stream {
     raw: Raw,
-    /// Set if the stream is ours to destroy.
-    owner: Option<Arc<Runtime>>,
+    kind: Kind,
+}
+
+/// ROCm keeps a pointer to the recording stream in an event, and follows it on every use: to freed
+/// memory if the stream is gone, and into a capture, which breaks, if one has begun there since.
+enum Kind {
+    /// It is never destroyed, and cannot be captured.
+    Null,
+    /// Ours to destroy, once its fences are released.
+    Owned(Arc<Runtime>),
+    /// The program may destroy it, so each event is recorded again on a relay that waits for it.
+    Borrowed { relay: OnceLock<Box<Stream>> },
 }
 
 impl Stream {
     pub(crate) fn borrowed(stream: hipStream_t) -> Self {
-        Self { raw: Raw::from_ptr(stream), owner: None }
+        // `hipStreamLegacy`, which is 1, is another name for the null stream.
+        let kind = match stream.addr() {
+            0 | 1 => Kind::Null,
+            _ => Kind::Borrowed { relay: OnceLock::new() },
+        };
+        Self { raw: Raw::from_ptr(stream), kind }
     }
 
     pub(crate) fn raw(&self) -> hipStream_t {
@@ -154,7 +168,7 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        if let Some(runtime) = &self.owner {
+        if let Kind::Owned(runtime) = &self.kind {
             // SAFETY: we created the stream, and this is its last use.
             _ = unsafe { hip!(runtime, hipStreamDestroy(self.raw())) };
         }

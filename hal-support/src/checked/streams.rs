@@ -24,8 +24,6 @@ impl<D: Driver> Checked<D> {
     /// # Safety
     ///
     /// The stream is this device's, is the same on every thread, and lives while it is used.
-    /// Under [`events_follow_streams`](crate::Properties::events_follow_streams), using one of its
-    /// fences is a use of the stream.
     pub unsafe fn insert_stream(&self, stream: D::Stream) -> StreamHandle {
         StreamHandle(self.streams.insert(Stream { inner: stream, timed_out: OnceLock::new() }))
     }
@@ -82,9 +80,8 @@ impl<D: Driver> Checked<D> {
             return Ok(true);
         }
         let passed = self.relaxed(|driver| {
-            let hidden = self.properties.events_follow_streams
-                // SAFETY: on such a driver a stream outlives its fences.
-                && unsafe { driver.is_capturing(&fence.stream.inner) } == Ok(true);
+            // SAFETY: the fence keeps the stream's value.
+            let hidden = unsafe { driver.events_are_hidden(&fence.stream.inner) };
             if hidden { Ok(false) } else { look(driver) }
         })?;
         fence.passed.fetch_or(passed, Ordering::Release);
@@ -115,6 +112,11 @@ impl<D: Driver> Streams for Checked<D> {
     fn is_capturing(&self, stream: StreamHandle) -> Result<bool> {
         // SAFETY: `on_stream` keeps the stream alive.
         self.on_stream(stream, "is_capturing", |driver, it| unsafe { driver.is_capturing(it) })
+    }
+
+    fn is_idle(&self, stream: StreamHandle) -> Result<bool> {
+        // SAFETY: `outside_capture` keeps the stream alive.
+        self.outside_capture(stream, "is_idle", |driver, it| unsafe { driver.is_idle(it) })
     }
 
     fn record_fence(&self, stream: StreamHandle) -> Result<FenceHandle> {

@@ -59,6 +59,11 @@ exports! {
         *status = gpu().is_capturing(stream(raw))?.into();
     }
 
+    fn hipStreamQuery as cuStreamQuery(raw: u64) {
+        guard_captures("hipStreamQuery")?;
+        gpu().is_idle(stream(raw))?.then_some(()).ok_or(NOT_READY)?;
+    }
+
     fn hipStreamSynchronize as cuStreamSynchronize(raw: u64) {
         guard_captures("hipStreamSynchronize")?;
         kernels::finish(raw)?;

@@ -70,6 +70,7 @@ fn other_calls_leave_a_capture_intact(rig: &Rig) -> Step {
         let other = rig.stream()?;
         let fence = rig.fence(other)?;
         rig.streams().fence_passed(fence)?;
+        rig.streams().is_idle(other)?;
         rig.streams().wait_on_device(rig.stream()?, fence)?;
         rig.streams().wait_on_host(fence)?;
         rig.streams().synchronize_stream(other)?;

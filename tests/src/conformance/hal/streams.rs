@@ -7,6 +7,7 @@ cases! { "streams":
     the_device_describes_itself,
     handles_are_distinct_and_not_zero,
     a_fence_passes_only_after_its_work,
+    a_stream_is_idle_only_after_its_work,
     a_host_wait_ends_after_the_work,
     a_device_wait_orders_streams_even_once_its_fence_is_released,
     synchronizing_a_stream_waits_for_its_work,
@@ -51,6 +52,16 @@ fn a_fence_passes_only_after_its_work(rig: &Rig) -> Step {
         if !rig.streams().fence_passed(fence)? {
             rig.streams().synchronize_stream(writer)?;
             ensure!(rig.streams().fence_passed(fence)?, "an idle stream's fence has not passed");
+        }
+        Ok(())
+    })
+}
+
+/// A device that never says "idle" is within its rights.
+fn a_stream_is_idle_only_after_its_work(rig: &Rig) -> Step {
+    reader_sees_the_fill(rig, |writer, _| {
+        if !rig.streams().is_idle(writer)? {
+            rig.streams().synchronize_stream(writer)?;
         }
         Ok(())
     })

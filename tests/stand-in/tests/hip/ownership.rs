@@ -116,6 +116,20 @@ fn an_adopted_stream_is_used_but_never_destroyed() {
 }
 
 #[test]
+fn no_event_points_at_an_adopted_stream() {
+    let rocm = Rocm::new("7.0");
+    let (owner, device) = (rocm.open(0), rocm.open(0));
+    let owned = owner.streams().create_stream().unwrap();
+    // SAFETY: the handle is not used once its stream is gone.
+    let stream = unsafe { device.adopt_raw_stream(owner.raw_stream(owned).unwrap()) }.unwrap();
+    let fence = device.streams().record_fence(stream).unwrap();
+    drop(owner);
+    device.streams().wait_on_host(fence).unwrap();
+    drop(device);
+    assert_eq!(rocm.faults(), 0);
+}
+
+#[test]
 fn a_sticky_error_is_a_lost_device_that_keeps_its_books_and_still_drops() {
     let rocm = Rocm::new("7.0");
     let device = rocm.open(0);

@@ -47,9 +47,10 @@ fn a_capture_survives_other_streams_calls_and_refused_ones_of_its_own() {
         streams.record_fence(capturing).map(drop),
         streams.wait_on_device(capturing, fence),
         streams.synchronize_stream(capturing),
+        streams.is_idle(capturing).map(drop),
         ordered.allocate_on(capturing, PAGE).map(drop),
     ];
-    assert_eq!(refusals.map(|it| it.unwrap_err().kind()), [ErrorKind::Capture; 4]);
+    assert_eq!(refusals.map(|it| it.unwrap_err().kind()), [ErrorKind::Capture; 5]);
     let graph = graphs.end_capture(capturing).unwrap();
 
     assert_eq!(probe.mismatches(), Ok(0));

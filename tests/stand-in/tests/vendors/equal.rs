@@ -7,6 +7,7 @@ use pagequilt_hal_cuda::CudaDevice;
 use pagequilt_hal_hip::HipDevice;
 use pagequilt_tests::conformance::{Outcome, Suite};
 use std::sync::Arc;
+use std::time::Duration;
 
 fn missing_capabilities(device: &dyn Device) -> Vec<&'static str> {
     let all = [
@@ -82,6 +83,29 @@ macro_rules! tests_of {
             }
 
             #[test]
+            fn an_adopted_streams_fence_outlives_the_stream() {
+                with_drivers(|| {
+                    let (owner, device) = ($device::open(0).unwrap(), $device::open(0).unwrap());
+                    let (streams, transfer) = (device.streams(), device.transfer().unwrap());
+                    let (theirs, reader) =
+                        (owner.streams().create_stream(), streams.create_stream());
+                    let raw = owner.raw_stream(theirs.unwrap()).unwrap();
+                    // SAFETY: the handle is not used once its stream is gone.
+                    let stream = unsafe { device.adopt_raw_stream(raw) }.unwrap();
+                    let at = device.plain_memory().unwrap().allocate(4).unwrap();
+                    device.probe().unwrap().delay(stream, Duration::from_millis(50)).unwrap();
+                    transfer.fill(stream, at, 4, 0x0707_0707).unwrap();
+                    let fence = streams.record_fence(stream).unwrap();
+                    owner.streams().release_stream(theirs.unwrap()).unwrap();
+
+                    let mut found = [0; 4];
+                    streams.wait_on_host(fence).unwrap();
+                    transfer.read(reader.unwrap(), at, &mut found).unwrap();
+                    assert_eq!(found, [7; 4]);
+                });
+            }
+
+            #[test]
             fn describes_itself_and_adopts_the_null_stream() {
                 with_drivers(|| {
                     let (count, device) = ($device::count().unwrap(), $device::open(0).unwrap());
@@ -94,6 +118,7 @@ macro_rules! tests_of {
                     let pool = device.ordered_memory().unwrap();
                     pool.free_on(stream, pool.allocate_on(stream, MIB).unwrap(), MIB).unwrap();
                     device.streams().synchronize_stream(stream).unwrap();
+                    assert_eq!(device.streams().is_idle(stream), Ok(true));
                     pool.trim_to(0).unwrap();
                     assert!(device.held_bytes() == 0 && device.peak_held_bytes() >= MIB);
                     // Left for the drop.
