@@ -46,6 +46,11 @@ fn the_soak_finds_no_wrong_word() {
 }
 
 #[test]
+fn the_core_runs_on_static_tables() {
+    passes("static_tables", &[]);
+}
+
+#[test]
 fn an_example_that_cannot_finish_says_so_and_fails() {
     let output = run("sleep_wake", &["--device", "mock", "--size", "100GiB"]);
     assert_eq!(output.status.code(), Some(1));

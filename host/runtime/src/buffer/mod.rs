@@ -40,8 +40,8 @@ use view::Window;
 
 /// `len` values of type `T` in device memory, for work on the [`Stream`] that allocated them.
 ///
-/// Dropping it frees it, on any thread, with no driver call and no wait: its memory is reused only
-/// after the work that uses it. It keeps its stream and its allocator alive.
+/// Dropping it frees it, on any thread, without waiting: its memory is reused only after the work
+/// that uses it. It keeps its stream and its allocator alive.
 ///
 /// # Other streams
 ///
