@@ -1,6 +1,6 @@
 #!/bin/bash
-# The CUDA HAL builds for the oldest and newest CUDA versions that it claims, and under cudarc's
-# dynamic-linking feature, as candle sets it. Its kernels assemble.
+# The CUDA HAL and the runtime build for the oldest and newest CUDA versions claimed, and under
+# cudarc's dynamic-linking feature, as candle sets it. The HAL's kernels assemble.
 set -euo pipefail
 root=$PWD
 tools=$root/.tools/cuda-builds
@@ -20,7 +20,7 @@ cc -shared -x c /dev/null -o "$tools/cuda/lib/libnvrtc.so"
 
 export CARGO_TARGET_DIR=$tools/target
 for version in 11040 13040; do
-  CUDARC_CUDA_VERSION=$version cargo check --quiet -p pagequilt-hal-cuda
+  CUDARC_CUDA_VERSION=$version cargo check --quiet -p pagequilt-runtime
 done
 
 cd "$tools/consumer"
@@ -41,9 +41,8 @@ cat > src/main.rs <<'END'
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let context = cudarc::driver::CudaContext::new(0)?;
     let device = pagequilt_hal_cuda::CudaDevice::from_context(context.clone())?;
-    device.adopt_stream(context.new_stream()?)?;
-    let allocator = pagequilt_runtime::Allocator::builder().build(device)?;
-    allocator.free(allocator.allocate(1 << 20, allocator.create_stream()?)?)?;
+    let allocator = std::sync::Arc::new(pagequilt_runtime::Allocator::builder().build(device)?);
+    pagequilt_runtime::buffer::Stream::adopt(&allocator, context.new_stream()?)?.clone_htod(&[1u8])?;
     println!("linked to CUDA, and allocated on {}", allocator.device());
     Ok(())
 }
