@@ -61,42 +61,27 @@ impl<S: Storage> Heap<S> {
         slot.state == State::Free && self.is_finished(block) && !owned
     }
 
-    /// Whether releasing the region's idle pages would give the device anything back.
-    fn release_helps(&self, region: RegionIx) -> bool {
-        if self.pools[self.zones[self.regions[region].zone].pool].phase == Phase::Released {
-            return true;
-        }
-        let unused = |block| {
-            self.is_idle(block) || matches!(self.blocks[block].state, State::Hole | State::Stale)
-        };
-        !self.has_quirk(Quirks::RELEASE_LEAKS)
-            && (!self.has_quirk(Quirks::RELEASE_NEEDS_UNRESERVE)
-                || self.rightwards(self.regions[region].first).all(unused))
-    }
-
-    /// Makes about `bytes` of idle pages stale, so that the next sweep releases them. Rounds up to
-    /// whole pages unless `at_most`. Cannot fail: each page has two block slots in reserve.
-    /// Returns how much of `bytes` it found.
+    /// Makes about `bytes` of idle pages stale, so that the next sweep releases them. Rounds up
+    /// unless `at_most`. Cannot fail: each page has two block slots in reserve. Returns how much of
+    /// `bytes` it found.
     pub(crate) fn abandon_idle_pages(&mut self, scope: Scope, bytes: u64, at_most: bool) -> u64 {
+        let keeps_pages = self.has_quirk(Quirks::RELEASE_LEAKS | Quirks::RELEASE_NEEDS_UNRESERVE);
         let mut left = bytes;
-        let mut verdict = (RegionIx::NIL, false);
         for shelf in self.shelves.indices() {
             let zone = self.shelves[shelf].zone;
-            if zone == ZoneIx::NIL || !self.kind_of(zone).maps() || !self.covers(scope, zone) {
+            if !self.has_pages_in(scope, zone) || shelf == self.zones[zone].holes {
                 continue;
             }
-            if shelf == self.zones[zone].holes {
+            // A page that the driver would keep is better reused, unless its pool must drain.
+            if keeps_pages && self.pools[self.zones[zone].pool].phase != Phase::Released {
                 continue;
             }
             self.visit_shelf(shelf, self.zones[zone].page_size, |heap, block| {
-                let region = heap.blocks[block].region;
-                if verdict.0 != region {
-                    verdict = (region, heap.release_helps(region));
-                }
-                let (idle, page_size) = (heap.whole_pages(block), heap.regions[region].page_size);
+                let idle = heap.whole_pages(block);
+                let page_size = heap.regions[heap.blocks[block].region].page_size;
                 let wanted = if at_most { left / page_size } else { left.div_ceil(page_size) };
                 let size = wanted.saturating_mul(page_size).min(idle.end - idle.start);
-                if size > 0 && verdict.1 && heap.is_idle(block) {
+                if size > 0 && heap.is_idle(block) {
                     let run = heap.carve(block, idle.end - size, idle.end, State::Claimed);
                     heap.abandon(run);
                     left = left.saturating_sub(size);
@@ -104,7 +89,42 @@ impl<S: Storage> Heap<S> {
                 left > 0
             });
         }
+        if keeps_pages && !self.has_quirk(Quirks::RELEASE_LEAKS) {
+            left = self.abandon_idle_regions(scope, left, at_most);
+        }
         bytes - left
+    }
+
+    fn has_pages_in(&self, scope: Scope, zone: ZoneIx) -> bool {
+        zone != ZoneIx::NIL && self.kind_of(zone).maps() && self.covers(scope, zone)
+    }
+
+    /// For a driver that frees pages only with their addresses. Returns what is left of `bytes`.
+    fn abandon_idle_regions(&mut self, scope: Scope, mut bytes: u64, at_most: bool) -> u64 {
+        for region in self.regions.indices() {
+            let slot = self.regions[region];
+            if bytes == 0 || slot.stamp != 0 || !self.has_pages_in(scope, slot.zone) {
+                continue;
+            }
+            let idle = self.rightwards(slot.first).try_fold(0, |sum, block| {
+                let this = &self.blocks[block];
+                let whole =
+                    self.is_idle(block) && self.whole_pages(block) == (this.address..this.end());
+                let unmapped = matches!(this.state, State::Hole | State::Stale);
+                if unmapped { Some(sum) } else { whole.then_some(sum + this.size) }
+            });
+            let Some(idle) = idle.filter(|&idle| !at_most || idle <= bytes) else { continue };
+            let mut next = slot.first;
+            while let Some(block) = next.some() {
+                next = self.blocks[block].after;
+                if self.blocks[block].state == State::Free {
+                    self.unshelve(block);
+                    self.abandon(block);
+                }
+            }
+            bytes = bytes.saturating_sub(idle);
+        }
+        bytes
     }
 
     /// Claims the segment of this kind, no larger than `most`, that has been idle the longest.

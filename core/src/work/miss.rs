@@ -55,7 +55,7 @@ pub(crate) struct Attempt {
     started: bool,
     met_limit: bool,
     collected: bool,
-    /// The times that the device refused, since the last [`restart`](Self::restart).
+    /// The times that the device refused, since memory was last released or waited for.
     refusals: u8,
     /// A segment from the embedder's function, not yet in the books.
     pub(crate) custom: Option<(CustomSegment, Address)>,
@@ -77,7 +77,7 @@ impl Attempt {
         self.device_full = true;
     }
 
-    /// The driver refused a segment of `bytes`. A smaller one may still do.
+    /// The driver refused a segment or a page of `bytes`. A smaller one may still do.
     pub(crate) fn note_refusal(&mut self, reserved: u64, bytes: u64) {
         self.note_device_full(reserved + bytes - 1);
     }
@@ -291,8 +291,10 @@ impl<P: Platform> Work<'_, P> {
         if released == 0 && need.kind != Kind::Ordered {
             released = self.trim_ordered_pool(shortage.bytes)?;
         }
-        if released > 0 && need.kind == Kind::Ordered {
-            attempt.restart();
+        match released {
+            0 => {}
+            _ if need.kind == Kind::Ordered => attempt.restart(),
+            _ => attempt.refusals = 0,
         }
         Ok(released > 0)
     }

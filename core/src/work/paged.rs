@@ -27,6 +27,10 @@ enum Plan {
 }
 
 impl<S: Storage> Heap<S> {
+    fn page_size_of(&self, claim: &Claim) -> u64 {
+        self.regions[self.blocks[claim.first].region].page_size
+    }
+
     fn window(&self, place: Place, need: &Need) -> Option<Window> {
         match place {
             Place::Best(goal) => self.choose_window(need, goal),
@@ -123,16 +127,17 @@ impl<P: Platform> Work<'_, P> {
                     let Err(error) = self.map_claim(&claim, need) else {
                         return Ok(Some(Ok(self.heap(|heap| heap.commit(&claim, need)))));
                     };
-                    let reached = self.heap(|heap| {
+                    let (reached, page_size) = self.heap(|heap| {
+                        let page_size = heap.page_size_of(&claim);
                         heap.roll_back(&claim);
-                        heap.tally.reserved()
+                        (heap.tally.reserved(), page_size)
                     });
                     let _ = self.sweep();
                     if !is_out_of_memory(&error) {
                         return Err(error);
                     }
-                    // Others hold the rest of the device. What could be had is the limit for now.
-                    attempt.note_device_full(reached);
+                    // Others hold the rest of the device: one more page is too much for now.
+                    attempt.note_refusal(reached, page_size);
                     return Ok(Some(Err(need.size)));
                 }
             }
@@ -147,9 +152,8 @@ impl<P: Platform> Work<'_, P> {
             return Ok(0);
         }
         let free = self.heed(self.device.free_bytes())?;
-        let (page_size, reserved) = self.heap(|heap| {
-            (heap.regions[heap.blocks[claim.first].region].page_size, heap.tally.reserved())
-        });
+        let (page_size, reserved) =
+            self.heap(|heap| (heap.page_size_of(claim), heap.tally.reserved()));
         let lacking = (claim.created * page_size).saturating_sub(free);
         if lacking > 0 {
             attempt.note_device_full(reserved + free);
