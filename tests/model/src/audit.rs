@@ -2,6 +2,7 @@
 
 use crate::Tables;
 use crate::model::Model;
+use crate::ops::Partner;
 use crate::shadow::{Kind, Place};
 use pagequilt::hal::{Device, Quirks, Streams};
 use pagequilt::inspect::{BlockInfo, BlockState, Stats};
@@ -70,6 +71,10 @@ impl Model {
         self.audit_live_blocks(&listing);
         self.audit_statistics(&stats, &listing);
         self.audit_pools(&listing);
+        if let Some(partner) = &self.partner {
+            partner.check();
+            self.audit_peer_access();
+        }
         if !self.device.is_lost() {
             self.audit_device(&stats, before);
         }
@@ -196,6 +201,7 @@ impl Model {
         }
         self.shadow.blocks.iter().for_each(|block| self.shadow.read(&block.data));
         let (device, fired) = (self.device.clone(), self.device.faults_fired());
+        self.partner.take().and_then(Rc::into_inner).into_iter().for_each(Partner::finish);
         self.arm_failures();
         drop(Rc::into_inner(ManuallyDrop::into_inner(self.allocator)).expect("it has one owner"));
         device.clear_faults();

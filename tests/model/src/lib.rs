@@ -9,7 +9,6 @@
 //! - a broken invariant, or statistics that differ from the shadow or from the mock's books;
 //! - memory held past the limit, or a refusal of a request that could have fitted;
 //! - a driver call, a wait or a hook where none is allowed, or a call that does not end.
-#![forbid(unsafe_code)]
 
 mod audit;
 mod host;
@@ -51,4 +50,5 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("size", parsers::size),
     ("trace", parsers::trace),
     ("snapshot", parsers::snapshot),
+    ("message", parsers::message),
 ];

@@ -2,7 +2,7 @@
 
 use crate::host::{Allocator, Host, OnHeap, Surroundings};
 use crate::locks::{self, Intruder};
-use crate::ops::Ended;
+use crate::ops::{Ended, Import, Partner};
 use crate::shadow::{Kind, Shadow};
 use crate::{Calls, Cause, Failure, Intrusion, Op, Setup, StreamOp, Tables};
 use pagequilt::config::Backing;
@@ -27,6 +27,9 @@ pub(crate) struct Model {
     pub(crate) allocator: ManuallyDrop<Rc<Allocator>>,
     pub(crate) around: Rc<Surroundings>,
     pub(crate) device: MockDevice,
+    pub(crate) second: MockDevice,
+    pub(crate) partner: Option<Rc<Partner>>,
+    pub(crate) imports: Vec<Import>,
     pub(crate) setup: Setup,
     pub(crate) shadow: Shadow,
     pub(crate) ended: Ended,
@@ -55,7 +58,7 @@ impl Model {
     /// `None` if the device or the tables rightly refuse the settings.
     pub(crate) fn new(setup: &Setup) -> Option<Self> {
         locks::start_call(Vec::new());
-        let device = setup.device();
+        let [device, second] = setup.devices();
         device.set_hook(|call| {
             assert!(!locks::fast_is_held(), "{call} was called under the fast lock");
             let waits = matches!(call, Call::WaitOnHost | Call::SynchronizeDevice);
@@ -71,9 +74,10 @@ impl Model {
         config.large_page_size = config.large_page_size.max(smallest_page);
         let scale = [setup.total_bytes, config.large_page_size, config.quantum];
         let around = Rc::new(Surroundings::new(&device, Shadow::new(&device, scale)));
-        let Config { backing, guard, .. } = *config;
+        let Config { backing, guard, shareable, .. } = *config;
         let made = Allocator::new(Host(around.clone()), &setup.config, &setup.capacity(), OnHeap);
         let kind = Kind::of(if guard { None } else { Some(backing) }, &device, &setup.config);
+        let kind = kind.filter(|kind| !shareable || kind.can_share(&device));
         let allocator = match made {
             Err(Error::TableFull(_)) if setup.tables != Tables::Roomy => return None,
             Err(Error::Unsupported(_)) if kind.is_none() => return None,
@@ -89,6 +93,9 @@ impl Model {
             default_stream: device.default_stream(),
             around,
             device,
+            second,
+            partner: None,
+            imports: Vec::new(),
             setup,
             floor: 0,
             recording: false,
@@ -99,7 +106,8 @@ impl Model {
             intruded: false,
             deceived: false,
         };
-        model.add_pool(model.allocator.default_pool(), kind.expect("the device has it"), u64::MAX);
+        let (id, kind) = (model.allocator.default_pool(), kind.expect("the device has it"));
+        model.add_pool(id, kind, u64::MAX, shareable);
         (0..2).for_each(|_| model.stream_op(StreamOp::Create));
         Some(model)
     }
@@ -122,6 +130,7 @@ impl Model {
             Op::Pool(op) => self.pool_op(op),
             Op::Graph(op) => self.graph_op(op),
             Op::Growable(op) => self.growable_op(op),
+            Op::Share(op) => self.share_op(op),
             Op::Misuse(misuse) => self.misuse(misuse),
             Op::Meanwhile { spell, does } => return self.intrusions.push((spell, does)),
             Op::Fail(failure) => return self.failures.push(failure),

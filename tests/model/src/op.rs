@@ -34,6 +34,7 @@ pub enum Op {
     Pool(PoolOp),
     Graph(GraphOp),
     Growable(GrowableOp),
+    Share(ShareOp),
     Misuse(Misuse),
     /// Another thread gets in before the next call takes the fast lock for the `spell`-th time.
     Meanwhile {
@@ -185,6 +186,32 @@ pub enum GrowableOp {
         stream: u8,
     },
     Free(u8),
+}
+
+/// The *partner* is an allocator on a second device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Arbitrary)]
+pub enum ShareOp {
+    /// Allocates in a shareable pool, and exports the block.
+    Export {
+        stream: u8,
+        size: Size,
+    },
+    ExportPool(u8),
+    PartnerExports(Size),
+    Lease(u8),
+    GrantPeer(u8),
+    /// The side that did not export it imports it; with few `pages`, only in part.
+    Import {
+        loan: u8,
+        stream: u8,
+        pages: u8,
+    },
+    Continue(u8),
+    Release {
+        import: u8,
+        whole_device: bool,
+    },
+    EndLease(u8),
 }
 
 /// Each must be answered with its own error, and change nothing.

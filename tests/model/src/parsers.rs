@@ -3,6 +3,7 @@
 use pagequilt::{Bytes, Config};
 use pagequilt_files::trace::Event;
 use pagequilt_files::{Input, Trace, read};
+use pagequilt_runtime::share::{Message, Ticket};
 use std::fmt::Display;
 
 fn or_explained<T>(answer: Result<T, impl Display>) -> Option<T> {
@@ -77,4 +78,19 @@ pub fn snapshot(bytes: &[u8]) {
     let mut pickle = Vec::new();
     snapshot.write(&mut pickle).expect("memory takes any write");
     assert_eq!(read(&pickle[..]).ok(), Some(Input::Snapshot(snapshot)));
+}
+
+/// A message or a ticket has one spelling, and a layout that is accepted lies inside its region.
+pub fn message(bytes: &[u8]) {
+    let text = String::from_utf8_lossy(bytes);
+    or_explained(text.parse::<Ticket>()).inspect(|ticket| assert_eq!(ticket.to_string(), text));
+    let Some(message) = or_explained(Message::parse(bytes)) else { return };
+    assert_eq!(message.to_bytes(), bytes);
+    if let Message::Block { layout, .. } | Message::Buffer { layout, .. } = message
+        && let Some(pages) = or_explained(layout.pages())
+    {
+        let (start, end) = (pages.start * layout.page_size, pages.end * layout.page_size);
+        assert!(start <= layout.offset && layout.offset + layout.size <= end);
+        assert!(start < end && end <= layout.region_bytes);
+    }
 }

@@ -29,9 +29,9 @@ pub struct Program {
 }
 
 /// `families` leaves some kinds of operation out, so that the rest reach deeper states.
-fn draw(u: &mut Unstructured<'_>, families: u8, faults: Faults) -> Result<Option<Op>> {
+fn draw(u: &mut Unstructured<'_>, families: u16, faults: Faults) -> Result<Option<Op>> {
     let has = |family: u8| families >> family & 1 == 1;
-    Ok(Some(match u.arbitrary::<u8>()? % 64 {
+    Ok(Some(match u.arbitrary::<u8>()? % 72 {
         0..10 => Op::Allocate { stream: u.arbitrary()?, size: u.arbitrary()? },
         10..17 => {
             let (stream, size, options) = u.arbitrary()?;
@@ -47,7 +47,8 @@ fn draw(u: &mut Unstructured<'_>, families: u8, faults: Faults) -> Result<Option
         51..56 if has(5) => Op::Growable(u.arbitrary()?),
         56 if has(6) => Op::Misuse(u.arbitrary()?),
         57..60 if has(7) => Op::Meanwhile { spell: u.arbitrary()?, does: u.arbitrary()? },
-        60.. if faults == Faults::On => Op::Fail(u.arbitrary()?),
+        60..68 if has(8) => Op::Share(u.arbitrary()?),
+        68.. if faults == Faults::On => Op::Fail(u.arbitrary()?),
         _ => return Ok(None),
     }))
 }
@@ -111,7 +112,7 @@ impl Program {
             }
             reset!(profile, lag, address_seed, scarce_addresses, tables, total_bytes, granularity);
             reset!(config.backing, config.cross_stream, config.limit, config.slack, config.quantum);
-            reset!(config.double_map, config.guard, config.max_split_size);
+            reset!(ranks, config.shareable, config.double_map, config.guard, config.max_split_size);
             reset!(config.roundup_divisions, config.garbage_collection_threshold);
             reset!(config.large_page_size, config.small_page_size, config.large_segment_size);
             if self == before {

@@ -6,9 +6,10 @@
 
 use crate::model::Model;
 use crate::shadow::{Kind, Place};
-use pagequilt::hal::Device;
+use pagequilt::hal::{Device, Quirks};
 use pagequilt::inspect::{BlockInfo, BlockState};
 use pagequilt::{MIB, OutOfMemory};
+use pagequilt_hal_mock::Call;
 use std::ops::Range;
 
 /// The runs of a region's addresses that have memory behind them, and no live block.
@@ -20,6 +21,15 @@ fn idle_runs(region: &[BlockInfo]) -> impl Iterator<Item = Range<u64>> {
 }
 
 impl Model {
+    /// No wait ends a lease, so a leased block is as good as live.
+    fn listing_with_loans_live(&self) -> Vec<BlockInfo> {
+        let mut listing = self.listing();
+        let leased = |at| self.shadow.loans.iter().any(|loan| loan.address == at);
+        let loans = listing.iter_mut().filter(|block| leased(block.address));
+        loans.for_each(|block| block.state = BlockState::Live);
+        listing
+    }
+
     /// The bytes of a region that could go back to the device.
     fn releasable(&self, region: &[BlockInfo]) -> u64 {
         let (first, place) = (region[0], self.place_of(&region[0]));
@@ -37,12 +47,21 @@ impl Model {
             (to / first.page_size).saturating_sub(from.div_ceil(first.page_size))
         };
         let pages: u64 = idle_runs(region).map(whole_pages).sum();
-        if self.driver_keeps_pages() || self.deceived { 0 } else { pages * first.page_size }
+        let unreservable = region.iter().all(|block| block.state != BlockState::Live)
+            && !self.ended.buffer_regions.contains(&first.region)
+            && !self.device.quirks().contains(Quirks::RELEASE_LEAKS);
+        let kept = self.driver_keeps_pages() && !(unreservable && self.pages_stayed_put());
+        if kept || self.deceived { 0 } else { pages * first.page_size }
+    }
+
+    /// Where a page's memory stays with every reservation that has mapped it, a move ties it down.
+    fn pages_stayed_put(&self) -> bool {
+        self.device.calls(Call::Map) == self.device.calls(Call::CreatePage)
     }
 
     /// What could go back to the device: from all pools, or from one.
     pub(crate) fn idle_bytes(&self, pool: Option<Place>) -> u64 {
-        let listing = self.listing();
+        let listing = self.listing_with_loans_live();
         let regions = listing.chunk_by(|left, right| left.region == right.region);
         let regions = regions.filter(|it| pool.is_none_or(|pool| pool == self.place_of(&it[0])));
         regions.map(|region| self.releasable(region)).sum()
@@ -106,7 +125,7 @@ impl Model {
         if !splits || slot.graph || !self.undisturbed() || !self.could_wait() {
             return;
         }
-        let listing = self.listing();
+        let listing = self.listing_with_loans_live();
         for region in listing.chunk_by(|left, right| left.region == right.region) {
             if region[0].pool == slot.id && !self.ended.buffer_regions.contains(&region[0].region) {
                 let fits =

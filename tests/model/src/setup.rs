@@ -36,6 +36,8 @@ pub struct Setup {
     pub address_seed: u64,
     /// Whether the device refuses reservations larger than its memory.
     pub scarce_addresses: bool,
+    /// Whether the second device is this GPU as another process sees it, and not a peer.
+    pub ranks: bool,
     /// The tables' sizes.
     pub tables: Tables,
     /// The allocator's settings.
@@ -51,6 +53,7 @@ impl Default for Setup {
             granularity: 2 * MIB,
             address_seed: 0,
             scarce_addresses: false,
+            ranks: false,
             tables: Tables::Roomy,
             config: Config::default(),
         }
@@ -80,6 +83,7 @@ impl<'a> Arbitrary<'a> for Setup {
         config.slack = mostly(u, 2, config.slack, &[0.0, 0.3, f64::INFINITY])?;
         config.quantum = mostly(u, 3, config.quantum, &[16, 256, 4 * KIB, 64 * KIB])?;
         config.double_map = mostly(u, 8, true, &[false])?;
+        config.shareable = mostly(u, 12, false, &[true])?;
         config.guard = mostly(u, 12, false, &[true])?;
         config.large_segment_size = mostly(u, 2, config.large_segment_size, &[11 * MIB])?;
         config.max_split_size = mostly(u, 8, u64::MAX, &[config.large_segment_size])?;
@@ -92,6 +96,7 @@ impl<'a> Arbitrary<'a> for Setup {
             granularity,
             address_seed: mostly(u, 2, 0, &[1, 2, 3, 4])?,
             scarce_addresses: mostly(u, 8, false, &[true])?,
+            ranks: mostly(u, 3, false, &[true])?,
             tables: if mostly(u, 3, false, &[true])? { u.arbitrary()? } else { Tables::Roomy },
             config,
         })
@@ -99,21 +104,22 @@ impl<'a> Arbitrary<'a> for Setup {
 }
 
 impl Setup {
-    pub(crate) fn device(&self) -> MockDevice {
-        MockDevice::builder(self.profile)
+    pub(crate) fn devices(&self) -> [MockDevice; 2] {
+        let settings = MockDevice::builder(self.profile)
             .total_bytes(self.total_bytes)
             .granularity(self.granularity)
             .address_seed(self.address_seed)
             .largest_reservation(if self.scarce_addresses { self.total_bytes } else { u64::MAX })
-            .lag(self.lag)
-            .build()
+            .lag(self.lag);
+        let devices = if self.ranks { settings.build_ranks(2) } else { settings.build_peers(2) };
+        devices.try_into().expect("two were built")
     }
 
     pub(crate) fn capacity(&self) -> Capacity {
         let mut tables = Capacity::for_budget(self.total_bytes, 0, 0);
         (tables.blocks, tables.mappings, tables.regions) = (4096, 2048, 512);
         (tables.streams, tables.free_lists, tables.holds) = (64, 192, 1024);
-        (tables.pools, tables.history) = (32, 16);
+        (tables.pools, tables.history, tables.imports) = (32, 16, 32);
         let few = |count: u8, most: u32| u32::from(count) % (most + 1);
         match self.tables {
             Tables::Roomy => {}
@@ -130,7 +136,7 @@ impl Setup {
                 let scale = 1 + few(count, 5);
                 (tables.blocks, tables.mappings, tables.regions) = (16 * scale, 5 * scale, scale);
                 (tables.streams, tables.free_lists, tables.holds) = (scale, 4 * scale, 2 * scale);
-                (tables.pools, tables.history) = (scale, scale - 1);
+                (tables.pools, tables.history, tables.imports) = (scale, scale - 1, scale / 2);
             }
         }
         tables

@@ -4,6 +4,7 @@ use crate::Size;
 use crate::host::Allocator;
 use pagequilt::hal::{self, GraphHandle, Probe, StreamHandle, Streams, Transfer};
 use pagequilt::inspect::BlockInfo;
+use pagequilt::share::{Layout, LeaseId};
 use pagequilt::{
     Address, Block, CaptureId, Error, GrowableId, KIB, PoolId, Result, RouteId, StreamId, Tag,
 };
@@ -43,6 +44,8 @@ pub(crate) struct Pool {
     pub(crate) references: u32,
     pub(crate) paused: bool,
     pub(crate) graph: bool,
+    pub(crate) shareable: bool,
+    pub(crate) open_to_peer: bool,
     /// The streams that have worked on its memory, outside graphs.
     pub(crate) workers: BTreeSet<Place>,
     pub(crate) checkpoint: Option<Vec<BlockInfo>>,
@@ -78,6 +81,19 @@ pub(crate) struct Buffer {
     pub(crate) filled: u64,
 }
 
+/// A block under a lease, which keeps its contents even once it is freed.
+#[derive(Clone, Copy)]
+pub(crate) struct Loan {
+    pub(crate) lease: LeaseId,
+    /// `None` unless it was exported.
+    pub(crate) layout: Option<Layout>,
+    pub(crate) address: Address,
+    pub(crate) len: u64,
+    pub(crate) word: Option<u32>,
+    /// `None` if the block is the partner's.
+    pub(crate) pool: Option<Place>,
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Capture {
     pub(crate) stream: Place,
@@ -93,6 +109,7 @@ pub(crate) struct Shadow {
     pub(crate) pools: Vec<Pool>,
     pub(crate) blocks: Vec<Live>,
     pub(crate) buffers: Vec<Buffer>,
+    pub(crate) loans: Vec<Loan>,
     /// Oldest first: each with its pool, and its stream unless it covers all.
     pub(crate) routes: Vec<(RouteId, Place, Option<Place>)>,
     pub(crate) capture: Option<Capture>,
@@ -119,6 +136,7 @@ impl Shadow {
             pools: Vec::new(),
             blocks: Vec::new(),
             buffers: Vec::new(),
+            loans: Vec::new(),
             routes: Vec::new(),
             capture: None,
             graphs: Vec::new(),
@@ -163,6 +181,10 @@ impl Shadow {
         let graphs = self.graphs.iter().filter(|graph| graph.1 == pool).count();
         let captures = self.capture_pool().is_some_and(|into| into == pool);
         self.pools[pool].references + (routes + graphs) as u32 + u32::from(captures)
+    }
+
+    pub(crate) fn is_leased(&self, pool: Place) -> bool {
+        self.loans.iter().any(|loan| loan.pool == Some(pool))
     }
 
     pub(crate) fn capture_pool(&self) -> Option<Place> {
@@ -224,7 +246,8 @@ impl Shadow {
     pub(crate) fn assert_vacant(&self, at: Address, len: u64) {
         let blocks = self.blocks.iter().map(|block| (block.data.address, block.data.len));
         let buffers = self.buffers.iter().map(|buffer| (buffer.data.address, buffer.max));
-        for (other, other_len) in blocks.chain(buffers) {
+        let loans = self.loans.iter().map(|loan| (loan.address, loan.len));
+        for (other, other_len) in blocks.chain(buffers).chain(loans) {
             let apart = at.0 + len.max(1) <= other.0 || other.0 + other_len.max(1) <= at.0;
             assert!(apart, "{len} bytes at {at} overlap {other_len} at {other}");
         }

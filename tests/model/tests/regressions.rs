@@ -2,7 +2,7 @@
 
 use pagequilt::config::{Backing, CrossStream, Limit};
 use pagequilt::{KIB, MIB};
-use pagequilt_hal_mock::Profile;
+use pagequilt_hal_mock::{Lag, Profile};
 use pagequilt_model::Op::*;
 use pagequilt_model::*;
 
@@ -92,4 +92,25 @@ fn an_empty_pool_resumes_above_the_limit() {
     let (create, pause) = (Pool(PoolOp::CreatePaged), Pool(PoolOp::Pause { pool: 1, save: false }));
     let (lower, resume) = (Care(CareOp::Limit(1)), Pool(PoolOp::Resume(0)));
     run(|_| {}, &[allocate(0, Size::Pages(0, 0)), create, pause, lower, resume]);
+}
+
+#[test]
+fn a_driver_that_frees_by_reservation_gets_whole_regions_back() {
+    let pool =
+        Pool(PoolOp::Create { source: Source::Paged, pinning: Pinning::Shareable, limit: None });
+    let route = Pool(PoolOp::BeginRoute { pool: 1, stream: None });
+    let six_pages = allocate(0, Size::Pages(5, 0));
+    let ops = [six_pages, six_pages, free(0), free(0), pool, route, allocate(0, Size::Pages(4, 0))];
+    run(|setup| setup.profile = Profile::Hip72, &ops);
+}
+
+#[test]
+fn a_full_device_is_asked_again_once_smaller_pages_have_gone_back() {
+    let adjust = |setup: &mut Setup| {
+        (setup.lag, setup.total_bytes) = (Lag::Idle, 192 * MIB);
+        (setup.config.limit, setup.config.large_page_size) = (Limit::Bytes(u64::MAX), 32 * MIB);
+    };
+    let (held, small) = (Free { block: 0, by: FreeBy::Stream(0) }, Size::Small(172));
+    let everything = allocate(0, Size::Pages(5, -45));
+    run(adjust, &[allocate(1, small), held, allocate(0, small), free(0), everything]);
 }

@@ -67,7 +67,8 @@ impl Model {
         if self.shadow.capture.is_some() {
             self.expect_error(answer, Error::Capturing);
         } else if self.accept(answer).is_some() && self.undisturbed() {
-            assert_eq!(self.allocator.stats().pending_bytes, 0, "blocks wait for no work");
+            let pending = self.allocator.stats().pending_bytes;
+            assert!(pending == 0 || !self.shadow.loans.is_empty(), "blocks wait for no work");
         }
     }
 

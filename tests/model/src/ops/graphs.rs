@@ -127,6 +127,9 @@ impl Model {
         if !slot.graph {
             return self.expect_error(answer, Error::Unsupported(Feature::Graphs));
         }
+        if self.shadow.is_leased(pool) {
+            return self.expect_error(answer, Error::PoolBusy);
+        }
         if self.accept(answer).is_none() {
             return;
         }

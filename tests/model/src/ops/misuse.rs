@@ -181,7 +181,9 @@ impl Model {
             self.shadow.overruns.push(address);
             self.free(nth, FreeBy::Handle);
             let fenced = !self.shadow.streams.iter().any(|stream| stream.foreign);
-            let prompt = earlier == 0 && fenced && self.undisturbed() && self.could_wait();
+            let unleased = self.shadow.loans.is_empty();
+            let prompt =
+                earlier == 0 && fenced && unleased && self.undisturbed() && self.could_wait();
             assert!(!prompt || self.shadow.overruns.is_empty(), "the overrun was not reported");
         }
     }

@@ -6,7 +6,10 @@ mod graphs;
 mod growable;
 mod misuse;
 mod pools;
+mod share;
 mod streams;
+
+pub(crate) use share::{Import, Partner};
 
 use crate::model::Model;
 use crate::{FreeBy, GraphOp, GrowableOp};
@@ -24,6 +27,7 @@ pub(crate) struct Ended {
 
 impl Model {
     pub(crate) fn release_everything(&mut self) {
+        self.end_sharing();
         (0..self.shadow.blocks.len()).for_each(|_| self.free(0, FreeBy::Handle));
         (0..self.shadow.buffers.len()).for_each(|_| self.growable_op(GrowableOp::Free(0)));
         (0..self.shadow.graphs.len()).for_each(|_| self.graph_op(GraphOp::Destroy(0)));

@@ -8,11 +8,20 @@ use pagequilt::config::Backing;
 use pagequilt::hal::Device;
 use pagequilt::{Config, Contents, Error, Feature, PoolId, PoolOptions, Result};
 use pagequilt_hal_mock::{Call, MockDevice};
+use std::collections::BTreeSet;
 
 /// Released ones included, so that the roomy tables never fill.
 const MOST_POOLS: usize = 6;
 
 impl Kind {
+    pub(crate) fn maps(self) -> bool {
+        matches!(self, Self::Paged | Self::Dedicated | Self::Guarded)
+    }
+
+    pub(crate) fn can_share(self, device: &MockDevice) -> bool {
+        self.maps() && device.sharing().is_some()
+    }
+
     /// What a backing, or guard mode for `None`, comes to. `None` if the device lacks it.
     pub(crate) fn of(
         backing: Option<Backing>,
@@ -73,18 +82,18 @@ impl Model {
         }
     }
 
-    pub(crate) fn add_pool(&mut self, id: PoolId, kind: Kind, limit: u64) {
-        let (workers, checkpoint) = Default::default();
-        let (references, paused, graph) = (1, false, false);
+    pub(crate) fn add_pool(&mut self, id: PoolId, kind: Kind, limit: u64, shareable: bool) {
         self.shadow.pools.push(Pool {
             id,
             kind,
             limit,
-            references,
-            paused,
-            graph,
-            workers,
-            checkpoint,
+            shareable,
+            references: 1,
+            paused: false,
+            graph: false,
+            open_to_peer: false,
+            workers: BTreeSet::new(),
+            checkpoint: None,
         });
     }
 
@@ -117,8 +126,7 @@ impl Model {
             Pinning::Loose => options,
             Pinning::Pinned => options.pinned(),
             Pinning::Shareable => {
-                let maps = |kind: &Kind| matches!(kind, Kind::Paged | Kind::Dedicated);
-                kind = kind.filter(|kind| maps(kind) && self.device.sharing().is_some());
+                kind = kind.filter(|kind| kind.can_share(&self.device));
                 options.shareable()
             }
         };
@@ -126,7 +134,9 @@ impl Model {
             (Err(Error::Unsupported(_)), None) => {}
             (answer, _) => {
                 if let Some(id) = self.accept(answer) {
-                    self.add_pool(id, kind.expect("the device has it"), limit.unwrap_or(u64::MAX));
+                    let (kind, limit) =
+                        (kind.expect("the device has it"), limit.unwrap_or(u64::MAX));
+                    self.add_pool(id, kind, limit, pinning == Pinning::Shareable);
                 }
             }
         }
@@ -176,6 +186,9 @@ impl Model {
         if !self.can_pause(pool) {
             return self.expect_error(answer, Error::Unsupported(Feature::Pause));
         }
+        if self.shadow.is_leased(pool) {
+            return self.expect_error(answer, Error::PoolBusy);
+        }
         let paused = self.is_paused(pool);
         if self.accept(answer).is_some() {
             let mappings = self.device.mappings();
@@ -198,6 +211,9 @@ impl Model {
         let answer = self.copying(|allocator| allocator.resume(id));
         if !self.can_pause(pool) {
             return self.expect_error(answer, Error::Unsupported(Feature::Pause));
+        }
+        if self.shadow.is_leased(pool) {
+            return self.expect_error(answer, Error::PoolBusy);
         }
         if let Err(Error::OutOfMemory(report)) = &answer {
             return self.judge_shortage(report, report.requested, pool);
