@@ -35,6 +35,7 @@ keys! {
     CrossStream "cross_stream" "finished, wait or never";
     SmallPageSize "small_page_size" "a power of two up to 1GiB, such as 2MiB";
     LargePageSize "large_page_size" "a power of two from small_page_size to 1GiB, such as 16MiB";
+    SmallPoolSize "small_pool_size" "a size such as 512MiB, or 0 for none";
     Quantum "quantum" "a power of two from 16 to 64KiB";
     Limit "limit" "a size such as 8GiB, or a share of the device from 0% to 100%";
     DoubleMap "double_map" FLAG;

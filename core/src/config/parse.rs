@@ -123,6 +123,7 @@ impl Draft {
             Key::CrossStream => config.cross_stream = cross_stream(value)?,
             Key::SmallPageSize => config.small_page_size = size(value)?,
             Key::LargePageSize => config.large_page_size = size(value)?,
+            Key::SmallPoolSize => config.small_pool_size = size(value)?,
             Key::Quantum => config.quantum = size(value)?,
             Key::Limit => config.limit = limit(value)?,
             Key::DoubleMap => config.double_map = flag(value)?,

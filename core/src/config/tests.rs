@@ -19,7 +19,7 @@ fn every_key_sets_its_field() {
         "slack:0.05,cross_stream:never,small_page_size:4MiB,large_page_size:32MiB,quantum:256,\
          limit:8GiB,double_map:False,guard:True,shareable:True,expandable_segments:False,\
          large_segment_size_mb:32,max_split_size_mb:128,max_non_split_rounding_mb:64,\
-         roundup_power2_divisions:4,garbage_collection_threshold:0.6",
+         roundup_power2_divisions:4,garbage_collection_threshold:0.6,small_pool_size:1GiB",
     );
     let expected = Config {
         backing: Backing::Plain,
@@ -28,6 +28,7 @@ fn every_key_sets_its_field() {
         slack: 0.05,
         small_page_size: 4 * MIB,
         large_page_size: 32 * MIB,
+        small_pool_size: GIB,
         quantum: 256,
         double_map: false,
         guard: true,
@@ -100,6 +101,7 @@ fn a_bad_value_gives_the_allowed_range() {
         ("small_page_size:3MiB", "power of two up to 1GiB"),
         ("large_page_size:2GiB", "small_page_size to 1GiB"),
         ("large_page_size:1MiB", "small_page_size to 1GiB"),
+        ("small_pool_size:-1", "or 0 for none"),
         ("quantum:8", "16 to 64KiB"),
         ("limit:0.5", "0% to 100%"),
         ("limit:101%", "0% to 100%"),

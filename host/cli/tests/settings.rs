@@ -8,7 +8,7 @@ use common::{MIB, Ran, command, number, replay, trace};
 #[track_caller]
 fn effect(rows: &str, base: &str, setting: &str, field: &str) -> [u64; 2] {
     let path = trace(rows);
-    [base.to_owned(), format!("{base},{setting}")].map(|conf| {
+    [format!("{LARGE_PAGES},{base}"), format!("{LARGE_PAGES},{base},{setting}")].map(|conf| {
         number(&replay(&path, &["--lag", "step", "--verify", "--conf", &conf]).json(), field)
     })
 }
@@ -18,6 +18,8 @@ fn reserved(rows: &str, base: &str, setting: &str) -> [u64; 2] {
     effect(rows, base, setting, "peak_reserved_bytes").map(|bytes| bytes / MIB)
 }
 
+/// Most traces here are too small to get large pages by default.
+const LARGE_PAGES: &str = "small_pool_size:0";
 const PLAIN: &str = "expandable_segments:False";
 /// Leaves two free ranges that only a move can join.
 const GAPS: &str =
@@ -67,9 +69,11 @@ fn roundup_power2_divisions() {
 
 #[test]
 fn garbage_collection_threshold() {
-    let (rows, base) =
-        ("alloc,1,600M,0 free,1,, step,,, alloc,2,700M,0", format!("{PLAIN},limit:2GiB"));
-    assert_eq!(reserved(rows, &base, "garbage_collection_threshold:0.25"), [1300, 700]);
+    let (rows, base) = (
+        "alloc,0,1000M,0 alloc,1,50M,0 free,1,, step,,, alloc,2,60M,0",
+        format!("{PLAIN},limit:2GiB"),
+    );
+    assert_eq!(reserved(rows, &base, "garbage_collection_threshold:0.25"), [1110, 1060]);
 }
 
 #[test]
@@ -106,6 +110,11 @@ fn cross_stream() {
 fn page_sizes() {
     assert_eq!(reserved("alloc,1,100,0", "", "small_page_size:8MiB"), [2, 8]);
     assert_eq!(reserved("alloc,1,3M,0", "", "large_page_size:2MiB"), [16, 4]);
+}
+
+#[test]
+fn small_pool_size() {
+    assert_eq!(reserved("alloc,1,3M,0", "", "small_pool_size:64MiB"), [16, 4]);
 }
 
 #[test]
