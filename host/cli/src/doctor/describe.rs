@@ -2,8 +2,9 @@
 
 use crate::text::table;
 use pagequilt::config::Backing;
-use pagequilt::hal::{Device, Quirks};
+use pagequilt::hal::Quirks;
 use pagequilt::{Bytes, Config, Feature};
+use pagequilt_runtime::{Allocator, Device};
 
 const QUIRKS: [(Quirks, &str); 5] = [
     (Quirks::NO_DOUBLE_MAP, "a page cannot be mapped twice, so only finished pages move"),
@@ -13,7 +14,7 @@ const QUIRKS: [(Quirks, &str); 5] = [
     (Quirks::RELEASE_LEAKS, "a released page's memory never returns"),
 ];
 
-pub(super) fn device(device: &dyn Device, config: &Config) -> String {
+pub(super) fn device(device: &Device, config: &Config) -> String {
     let free = device
         .free_bytes()
         .map_or_else(|error| error.to_string(), |free| format!("{} free", Bytes(free)));
@@ -38,24 +39,39 @@ pub(super) fn device(device: &dyn Device, config: &Config) -> String {
     rows.push(["checks for --verify".to_owned(), answer(device.probe().is_some())]);
     let quirks = QUIRKS.into_iter().filter(|&(quirk, _)| device.quirks().contains(quirk));
     rows.extend(quirks.map(|(_, meaning)| ["quirk".to_owned(), meaning.to_owned()]));
-    rows.push(["backing".to_owned(), backing(device, config).to_owned()]);
+    rows.push(["backing".to_owned(), backing(device, config)]);
     table(&rows, 2)
 }
 
-fn backing(device: &dyn Device, config: &Config) -> &'static str {
-    match config.backing {
-        _ if config.guard && device.virtual_memory().is_none() => {
-            "none: guard mode needs virtual memory"
-        }
+/// What an allocator really gets, which takes no device memory to find out.
+fn backing(device: &Device, asked: &Config) -> String {
+    let config = match Allocator::builder().config(asked.clone()).build(device.clone()) {
+        Ok(allocator) => allocator.config(),
+        Err(error) => return format!("none with these settings: {error}"),
+    };
+    let answer = match (config.backing, asked.backing) {
         _ if config.guard => "pages for each block alone, since the settings have guard:True",
-        Backing::Ordered if device.ordered_memory().is_some() => {
-            "ordered, since the settings name that backend"
-        }
-        Backing::Ordered => {
-            "none: the settings ask for stream-ordered allocation, which the device lacks"
-        }
-        Backing::Plain => "plain, since the settings have expandable_segments:False",
-        _ if device.virtual_memory().is_some() => "paged, since the device has virtual memory",
+        (Backing::Ordered, _) => "ordered, since the settings name that backend",
+        (Backing::Paged, _) => "paged, since the device has virtual memory",
+        (_, Backing::Plain) => "plain, since the settings have expandable_segments:False",
         _ => "plain, since the device has no virtual memory",
+    };
+    answer.to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use pagequilt_runtime::mock::{MockDevice, Profile};
+
+    #[test]
+    fn a_device_without_virtual_memory_is_told_why_it_gets_plain_segments() {
+        let mock = MockDevice::new(Profile::NoVirtualMemory).into();
+        let described = |conf: &str| device(&mock, &conf.parse().unwrap());
+        assert!(
+            described("expandable_segments:True")
+                .ends_with("plain, since the device has no virtual memory")
+        );
+        assert!(described("guard:True").contains("none with these settings: virtual memory"));
     }
 }

@@ -3,7 +3,6 @@
 //! The clock runs over stretches of events that hold nothing but the allocator's calls. A stretch
 //! ends wherever something else must happen: a wait, queued work, or a sample for the report.
 
-use super::lag::IdleFencesPass;
 use super::workload::Workload;
 use super::{Failure, Outcome, Setup};
 use crate::Error;
@@ -86,7 +85,6 @@ struct Replay<'a> {
     handles: Vec<StreamHandle>,
     blocks: Vec<Option<Block>>,
     workload: Option<Workload<'a>>,
-    _lag: Option<IdleFencesPass>,
     stretches: Vec<Range<usize>>,
     /// What timing a stretch of no events gives.
     clock_cost: Duration,
@@ -103,13 +101,7 @@ impl<'a> Replay<'a> {
         let handles = streams.iter().map(|&stream| allocator.stream_handle(stream));
         let handles = handles.collect::<Result<Vec<_>, _>>()?;
         let device = allocator.device();
-        let lag = match device {
-            Device::Mock(mock) if setup.lag == Lag::Step => {
-                Some(IdleFencesPass::install(mock, handles.clone()))
-            }
-            _ => None,
-        };
-        let has_work = setup.verify || lag.is_some();
+        let has_work = setup.verify || (setup.lag == Lag::Step && device::is_mock(device));
         let workload = has_work.then(|| Workload::new(device, trace, setup.verify)).transpose()?;
         Ok(Self {
             allocator,
@@ -120,7 +112,6 @@ impl<'a> Replay<'a> {
             blocks: (0..trace.slots()).map(|_| None).collect(),
             stretches: stretches(trace, has_work, setup.sample),
             workload,
-            _lag: lag,
             clock_cost: (0..100).map(|_| Instant::now().elapsed()).min().unwrap_or_default(),
         })
     }
@@ -239,7 +230,7 @@ impl<'a> Replay<'a> {
                 _ => outcome.reserved.push((passed, held)),
             }
             if passed == self.trace.peak_events() {
-                outcome.at_peak = Some(save::snapshot(self.allocator).segments);
+                self.allocator.blocks(&mut outcome.at_peak);
             }
         }
     }
@@ -249,8 +240,8 @@ impl<'a> Replay<'a> {
         outcome.peak_reserved_bytes = self.allocator.device().peak_held_bytes().unwrap_or(0);
         outcome.page_moves = stats.page_moves;
         (outcome.host_waits, outcome.device_waits) = (stats.host_waits, stats.device_waits);
-        if self.setup.sample && outcome.at_peak.is_none() {
-            outcome.at_peak = Some(save::snapshot(self.allocator).segments);
+        if self.setup.sample && outcome.at_peak.is_empty() {
+            self.allocator.blocks(&mut outcome.at_peak);
         }
         if self.setup.record {
             let mut snapshot = save::snapshot(self.allocator);

@@ -1,7 +1,6 @@
 //! `pagequilt replay`.
 
 mod engine;
-mod lag;
 mod summary;
 mod workload;
 
@@ -14,8 +13,8 @@ use crate::source::Source;
 use crate::text::{count, json, print, warn};
 use crate::{Error, device, report};
 use pagequilt::config::Limit;
+use pagequilt::inspect::BlockInfo;
 use pagequilt_files::Snapshot;
-use pagequilt_files::snapshot::Segment;
 use std::path::Path;
 use std::time::Duration;
 
@@ -57,8 +56,8 @@ pub(crate) struct Outcome {
     pub(crate) failure: Option<Failure>,
     /// How many events had passed, and the bytes held then.
     pub(crate) reserved: Vec<(usize, u64)>,
-    /// The segments at the peak, or where the run stopped short of it.
-    pub(crate) at_peak: Option<Vec<Segment>>,
+    /// The blocks at the peak, or where the run stopped short of it.
+    pub(crate) at_peak: Vec<BlockInfo>,
     pub(crate) snapshot: Option<Snapshot>,
 }
 

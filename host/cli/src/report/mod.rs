@@ -72,7 +72,7 @@ fn render(source: &Source, setup: &Setup, outcome: &Outcome) -> String {
                 h2 { "Memory over time" }
                 (chart::render(source, &outcome.reserved))
                 h2 { "Pages " @if stopped_short { "where the replay stopped" } @else { "at the peak" } }
-                (pages::render(outcome.at_peak.as_deref().unwrap_or_default(), &setup.settings.config))
+                (pages::render(&outcome.at_peak))
                 h2 { "Largest blocks at the peak" }
                 (blocks::render(source))
             }

@@ -1,11 +1,12 @@
 //! The map of pages: a square a page, filled as far as the page is in use.
 
 use super::legend;
-use crate::text::count;
 use maud::{Markup, html};
-use pagequilt::{Address, Bytes, Config};
-use pagequilt_files::snapshot::{Segment, State};
+use pagequilt::inspect::{BlockInfo, BlockState};
+use pagequilt::{Address, Bytes, MIB};
+use std::collections::BTreeMap;
 
+const SEGMENT_STEP: u64 = 2 * MIB;
 const MOST_CELLS: u64 = 2560;
 const CELLS_A_ROW: usize = 80;
 const PITCH: usize = 12;
@@ -19,30 +20,31 @@ struct Cell {
     pending: u64,
 }
 
-pub(super) fn render(segments: &[Segment], config: &Config) -> Markup {
-    let classes =
-        [("Large", false, config.large_page_size), ("Small", true, config.small_page_size)];
+/// A map for each page size, largest first.
+pub(super) fn render(blocks: &[BlockInfo]) -> Markup {
+    let mut by_page_size = BTreeMap::<u64, Vec<_>>::new();
+    for block in blocks.iter().filter(|block| block.state != BlockState::Unmapped) {
+        by_page_size.entry(block.page_size).or_default().push(block);
+    }
     html! {
         (legend(&[("used", "in use"), ("pending", "awaiting another stream"), ("free", "free")]))
-        @for (label, is_small, page) in classes {
-            (map(label, segments.iter().filter(|s| s.is_small == is_small).collect(), page))
-        }
+        @for (&page_size, blocks) in by_page_size.iter().rev() { (map(blocks, page_size)) }
     }
 }
 
-fn map(label: &str, segments: Vec<&Segment>, page: u64) -> Markup {
-    let total: u64 = segments.iter().map(|segment| segment.bytes).sum();
-    if total == 0 {
-        return html! {};
-    }
-    let cell_bytes = total.div_ceil(page).div_ceil(MOST_CELLS) * page;
-    let cells = cells(&segments, cell_bytes);
+/// `page_size` is 0 for memory that is not in pages.
+fn map(blocks: &[&BlockInfo], page_size: u64) -> Markup {
+    let total: u64 = blocks.iter().map(|block| block.size).sum();
+    let unit = if page_size == 0 { SEGMENT_STEP } else { page_size };
+    let cell_bytes = total.div_ceil(unit).div_ceil(MOST_CELLS).max(1) * unit;
+    let cells = cells(blocks, cell_bytes);
     let live: u64 = cells.iter().map(|cell| cell.live).sum();
     let height = cells.len().div_ceil(CELLS_A_ROW) * PITCH;
     html! {
         p.note {
-            (label) " requests: " (Bytes(live)) " in use of " (Bytes(total)) ", in "
-            (count(segments.len(), "run")) " of addresses. A square is " (Bytes(cell_bytes)) "."
+            @if page_size == 0 { "Segments" } @else { "Pages of " (Bytes(page_size)) }
+            ": " (Bytes(live)) " in use of " (Bytes(total)) "."
+            @if cell_bytes != page_size { " A square is " (Bytes(cell_bytes)) "." }
         }
         svg viewBox={ "0 0 " (CELLS_A_ROW * PITCH) " " (height) } role="img" aria-label="Pages" {
             @for (index, cell) in cells.iter().enumerate() {
@@ -63,20 +65,20 @@ fn map(label: &str, segments: Vec<&Segment>, page: u64) -> Markup {
     }
 }
 
-/// Lays the segments end to end, and cuts them into cells.
-fn cells(segments: &[&Segment], cell_bytes: u64) -> Vec<Cell> {
+/// Lays the blocks end to end, and cuts them into cells.
+fn cells(blocks: &[&BlockInfo], cell_bytes: u64) -> Vec<Cell> {
     let mut cells = Vec::new();
     let mut cell = Cell::default();
-    for block in segments.iter().flat_map(|segment| &segment.blocks) {
+    for block in blocks {
         let mut done = 0;
-        while done < block.bytes {
+        while done < block.size {
             if cell.bytes == 0 {
-                cell.address = block.address + done;
+                cell.address = block.address.0 + done;
             }
-            let part = (block.bytes - done).min(cell_bytes - cell.bytes);
+            let part = (block.size - done).min(cell_bytes - cell.bytes);
             cell.bytes += part;
-            cell.live += if block.state == State::Live { part } else { 0 };
-            cell.pending += if block.state == State::Pending { part } else { 0 };
+            cell.live += if block.state == BlockState::Live { part } else { 0 };
+            cell.pending += if block.state == BlockState::Pending { part } else { 0 };
             done += part;
             if cell.bytes == cell_bytes {
                 cells.push(std::mem::take(&mut cell));
