@@ -1,8 +1,8 @@
 //! A miss calls the driver without the fast lock.
 
-use crate::model::{MODEL, Model, PAGE};
+use crate::model::{MODEL, Model, PAGE, World};
 use pagequilt::hal::ErrorKind;
-use pagequilt::{Error, Request, TableName};
+use pagequilt::{Error, Request, TableName, Wait};
 use pagequilt_hal_mock::{Call, Fault};
 
 #[test]
@@ -17,14 +17,20 @@ fn two_misses_for_one_window_map_it_once() {
 
 #[test]
 fn two_misses_for_one_donor_move_it_once() {
-    MODEL.check(&["left first", "right first"], |world| {
+    // The device has room for either request only with the donor.
+    Model { pages: 5, ..MODEL }.check(&["left", "right"], |world| {
         let _live = world.idle_page_between_live_ones();
         world.settle();
-        let (left, right) = world.race(|w| w.take(2 * PAGE, w.b), |w| w.take(2 * PAGE, w.c));
-        assert_eq!((world.reserved_pages(), world.stats().page_moves), (6, 1));
-        world.read(&left, world.b);
-        world.read(&right, world.c);
-        if left.address() < right.address() { "left first" } else { "right first" }
+        let miss = |world: &World, stream| {
+            world.try_take(Request::new(2 * PAGE, stream).waiting(Wait::NoHostWait), stream)
+        };
+        let served = world.race(|w| miss(w, w.b), move |w| miss(w, w.c));
+        assert_eq!((world.reserved_pages(), world.stats().page_moves), (4, 1));
+        match served {
+            (Ok(_), Err(Error::WouldBlock)) => "left",
+            (Err(Error::WouldBlock), Ok(_)) => "right",
+            other => panic!("{other:?}"),
+        }
     });
 }
 
@@ -50,38 +56,48 @@ fn a_hit_and_a_free_during_a_miss_leave_its_claims_alone() {
     });
 }
 
-#[test]
-fn a_hit_cannot_take_the_slots_that_a_growth_needs_to_commit_or_roll_back() {
-    const FULL: Error = Error::TableFull(TableName::Blocks);
+/// Hits take every block slot that they can, beside a growth that needs all that are left.
+fn growth_beside_hits(fails: bool) {
     let model = Model { block_slots: 14, settings: "cross_stream:never", ..MODEL };
-    model.check(&["the growth had the slots", "the hit had the slots", "both had them"], |world| {
-        let mut crumbs: Vec<_> = std::iter::from_fn(|| world.allocate(16, world.a).ok()).collect();
+    model.check(&["the growth had the slots", "the hits had them"], move |world| {
+        let hits =
+            |w: &World| std::iter::from_fn(|| w.take_cached(16, w.a).ok()).collect::<Vec<_>>();
+        let _first = world.take(16, world.a);
         // These merge, which leaves just the slots that one new page needs.
-        crumbs.drain(crumbs.len() - 5..).for_each(|crumb| world.free(crumb).unwrap());
-        world.device().inject(Fault::nth(1).of(Call::GrantAccess).with(ErrorKind::Other));
-        let grow = Request::new(PAGE / 2, world.b);
-        let (grown, hit) = world.race(|w| w.try_take(grow, w.b), |w| w.take_cached(16, w.a));
-        assert_eq!(world.reserved_pages(), 1);
-        world.check().unwrap();
-        match (grown, hit) {
-            (Err(Error::Driver(_)), Ok(_)) => "both had them",
-            (Err(FULL), Ok(_)) => "the hit had the slots",
-            (Err(Error::Driver(_)), Err(FULL)) => {
-                let _ = world.take(PAGE / 2, world.b);
-                "the growth had the slots"
-            }
-            other => panic!("{other:?}"),
+        hits(world).into_iter().rev().take(5).for_each(|crumb| world.free(crumb).unwrap());
+        if fails {
+            world.device().inject(Fault::nth(1).of(Call::GrantAccess).with(ErrorKind::Other));
+        }
+        let (grown, crumbs) = world.race(|w| w.try_take(Request::new(PAGE / 2, w.b), w.b), hits);
+        assert_eq!(world.reserved_pages(), 1 + u64::from(grown.is_ok()));
+        crumbs.iter().for_each(|crumb| world.read(crumb, world.a));
+        match grown {
+            Err(Error::TableFull(TableName::Blocks)) => "the hits had them",
+            Err(Error::Driver(_)) | Ok(_) if grown.is_err() != fails => panic!("{grown:?}"),
+            Err(Error::Driver(_)) | Ok(_) if crumbs.is_empty() => "the growth had the slots",
+            Err(Error::Driver(_)) | Ok(_) => "the hits had what the growth left",
+            Err(other) => panic!("{other}"),
         }
     });
 }
 
 #[test]
-fn trim_releases_no_page_that_a_miss_is_moving() {
+fn a_failed_growth_rolls_back_beside_hits_that_want_its_slots() {
+    growth_beside_hits(true);
+}
+
+#[test]
+fn a_growth_commits_beside_hits_that_want_its_slots() {
+    growth_beside_hits(false);
+}
+
+#[test]
+fn trim_releases_no_page_that_a_miss_is_moving_or_has_just_used() {
     MODEL.check(&["moved", "released"], |world| {
         let _live = world.idle_page_between_live_ones();
-        let (_, block) = world.race(|w| w.trim().unwrap(), |w| w.take(2 * PAGE, w.a));
-        world.read(&block, world.a);
-        assert_eq!(world.reserved_pages(), 4);
+        world.race(|w| w.trim().unwrap(), |w| w.free(w.take(2 * PAGE, w.a)).unwrap());
+        world.trim().unwrap();
+        assert_eq!(world.reserved_pages(), 2);
         if world.stats().page_moves == 1 { "moved" } else { "released" }
     });
 }

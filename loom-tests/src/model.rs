@@ -31,7 +31,11 @@ pub(crate) const MODEL: Model =
 
 impl Model {
     /// `body` returns what came of its schedule. Each of `outcomes` must come of some schedule.
-    pub(crate) fn check(self, outcomes: &[&str], body: fn(&World) -> &'static str) {
+    pub(crate) fn check(
+        self,
+        outcomes: &[&str],
+        body: impl Fn(&World) -> &'static str + Copy + Send + Sync + 'static,
+    ) {
         let mut loom = loom::model::Builder::new();
         loom.preemption_bound = loom.preemption_bound.max(Some(PREEMPTIONS));
         loom.max_branches = 10_000;
