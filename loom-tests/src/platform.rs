@@ -81,6 +81,10 @@ impl Platform for Loom {
         &self.device
     }
 
+    fn relax(&self) {
+        loom::thread::yield_now();
+    }
+
     fn reclaim(&self, allocator: &Allocator<Self>, _: u64) -> bool {
         let evicted = self.evictable.lock().unwrap().pop();
         evicted.is_some_and(|block| allocator.free(block).is_ok())

@@ -1,9 +1,9 @@
 //! Captures, releases and pauses.
 
-use crate::model::{MODEL, PAGE, World};
+use crate::model::{MODEL, Model, PAGE, World};
 use pagequilt::hal::Graphs;
 use pagequilt::{Contents, Error, PoolId, PoolOptions, Request};
-use pagequilt_hal_mock::Call;
+use pagequilt_hal_mock::{Call, Profile};
 
 fn pool(world: &World) -> PoolId {
     world.create_pool(PoolOptions::default()).unwrap()
@@ -34,6 +34,30 @@ fn a_miss_never_breaks_another_threads_capture() {
             |w| w.take(PAGE, w.b),
         );
         if during == (0, (), 1) { "during the capture" } else { "outside it" }
+    });
+}
+
+#[test]
+fn a_synchronisation_never_breaks_another_threads_capture() {
+    MODEL.check(&["synchronised", "refused"], |world| {
+        let pool = pool(world);
+        match world.race(|w| capture(w, pool, || ()), |w| w.synchronize()) {
+            ((), Ok(())) => "synchronised",
+            ((), Err(Error::Capturing)) => "refused",
+            other => panic!("{other:?}"),
+        }
+    });
+}
+
+#[test]
+fn a_trim_of_plain_segments_never_breaks_another_threads_capture() {
+    let model = Model { profile: Profile::NoVirtualMemory, ..MODEL };
+    model.check(&["trimmed", "put off"], |world| {
+        let pool = pool(world);
+        world.free(world.take(PAGE, world.b)).unwrap();
+        world.settle();
+        let ((), trimmed) = world.race(|w| capture(w, pool, || ()), |w| w.trim().unwrap());
+        if trimmed > 0 { "trimmed" } else { "put off" }
     });
 }
 

@@ -43,6 +43,21 @@ fn a_stale_handle_cannot_free_the_block_that_took_its_address() {
 }
 
 #[test]
+fn a_sealed_block_is_freed_only_by_its_handle() {
+    let rig = Rig::new(Profile::Cuda, "");
+    let [stream] = rig.streams();
+    // A miss, and then a hit.
+    for _ in 0..2 {
+        let block = rig.allocate_with(Request::new(MIB, stream).sealed()).unwrap();
+        let at = block.address();
+        rig.refuses(Error::Sealed(at), || rig.free_address(at));
+        rig.refuses(Error::Sealed(at), || rig.block_at(at));
+        rig.free(block).unwrap();
+    }
+    rig.free_address(rig.take(MIB, stream).address()).unwrap();
+}
+
+#[test]
 fn a_pending_block_is_already_free() {
     let rig = Rig::new(Profile::Cuda, "");
     let [a, b] = rig.streams();

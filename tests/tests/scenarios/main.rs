@@ -20,6 +20,7 @@ mod pools;
 mod rig;
 mod rules;
 mod server;
+mod small_pools;
 mod statistics;
 mod steady;
 mod streams;

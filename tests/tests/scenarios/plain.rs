@@ -79,7 +79,7 @@ fn sizes_round_up_to_steps_of_an_octave() {
 #[test]
 fn a_collection_threshold_without_a_memory_fraction_applies_to_the_devices_total() {
     for (threshold, reserved) in [("garbage_collection_threshold:0.5", 500), ("", 600)] {
-        let (rig, [stream, _]) = plain(Profile::Cuda, threshold);
+        let (rig, [stream, _]) = plain(Profile::Cuda, &format!("slack:unlimited,{threshold}"));
         for mib in [100, 200] {
             rig.churn(mib * MIB, stream);
             rig.settle();

@@ -33,7 +33,8 @@ impl Period {
 
 fn nothing_keeps_growing(operations: usize) {
     let device = mock(Profile::Cuda).total_bytes(16 * GIB).build();
-    let rig = Rig::with(device, "", Capacity::for_budget(16 * GIB, 2 * LIVE as u32, 3));
+    let capacity = Capacity::for_budget(16 * GIB, 2 * LIVE as u32, 3);
+    let rig = Rig::by_default_with(device, capacity);
     let (streams, mut random, mut live) = (rig.streams::<3>(), Random(2024), Vec::new());
     let periods = [(); PERIODS].map(|()| {
         let mut period = Period::default();

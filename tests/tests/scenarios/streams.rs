@@ -239,6 +239,21 @@ fn a_retired_streams_blocks_stay_live_and_are_reused_only_after_its_work() {
 }
 
 #[test]
+fn an_abandoned_stream_is_not_touched_and_its_memory_waits_for_the_whole_device() {
+    for profile in every_profile() {
+        let rig = Rig::new(profile, "");
+        let [gone, other] = rig.streams();
+        rig.churn(GIB, gone);
+        rig.mock.reset_calls();
+        rig.abandon_stream(gone).unwrap();
+        rig.settle();
+        assert_eq!(rig.mock.total_calls(), rig.mock.calls(Call::ReleaseStream));
+        rig.churn(GIB, other);
+        assert_eq!(rig.stats().num_sync_all_streams, 1);
+    }
+}
+
+#[test]
 fn threads_with_their_own_streams_share_a_tight_limit_without_a_race() {
     for settings in ["limit:256MiB", "limit:256MiB,cross_stream:wait"] {
         let rig = &Rig::new(Profile::Cuda, settings);

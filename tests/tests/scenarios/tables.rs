@@ -150,7 +150,7 @@ fn metadata_bytes_is_enough_at_any_alignment_and_half_of_it_is_an_error() {
 #[test]
 fn tables_sized_for_a_budget_never_fill_within_it() {
     for profile in allocating() {
-        let rig = Rig::with(mock(profile).build(), "", Capacity::for_budget(GIB, 40, 3));
+        let rig = Rig::by_default_with(mock(profile).build(), Capacity::for_budget(GIB, 40, 3));
         let (streams, mut random) = (rig.streams::<3>(), Random(11));
         let mut live = Vec::new();
         for _ in 0..600 {

@@ -93,10 +93,25 @@ impl Rig {
         Self::with(device, settings, roomy())
     }
 
+    /// Pools use large pages from the start, so that a scenario can count them.
     pub(crate) fn with(device: MockDevice, settings: &str, capacity: Capacity) -> Self {
+        let mut config = Config::default();
+        config.small_pool_size = 0;
+        Self::build(device, config, settings, capacity)
+    }
+
+    pub(crate) fn by_default(device: MockDevice) -> Self {
+        Self::by_default_with(device, roomy())
+    }
+
+    pub(crate) fn by_default_with(device: MockDevice, capacity: Capacity) -> Self {
+        Self::build(device, Config::default(), "", capacity)
+    }
+
+    fn build(device: MockDevice, mut config: Config, settings: &str, capacity: Capacity) -> Self {
         // Shown only if the test fails.
         println!("on {device:?} with {settings:?}");
-        let mut config: Config = settings.parse().unwrap();
+        config.apply(settings, |_| ()).unwrap();
         if let Some((base, bytes)) = device.arena() {
             config.backing = Backing::Arena { base, bytes };
         }

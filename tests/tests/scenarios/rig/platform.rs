@@ -95,6 +95,11 @@ impl Platform for Host {
         &self.device
     }
 
+    fn relax(&self) {
+        assert!(!holds_a_lock(), "a thread waits for another under a lock");
+        std::thread::yield_now();
+    }
+
     fn reclaim(&self, allocator: &Allocator<Self>, bytes: u64) -> bool {
         assert!(!holds_a_lock(), "the reclaim hook runs under a lock");
         let hook = self.hook.lock().unwrap().clone();
