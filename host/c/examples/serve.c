@@ -19,7 +19,7 @@
     }                                                             \
   } while (0)
 
-static pagequilt_stats report(pagequilt_allocator gpu, const char *when) {
+static pagequilt_stats report(pagequilt_allocator gpu, const char* when) {
   pagequilt_stats stats = {.struct_size = sizeof stats};
   TRY(pagequilt_get_stats(gpu, &stats));
   printf("%-8s %4" PRIu64 " MiB live, %4" PRIu64 " MiB reserved\n", when,
@@ -27,7 +27,7 @@ static pagequilt_stats report(pagequilt_allocator gpu, const char *when) {
   return stats;
 }
 
-int main(int argc, char **argv) {
+int main(int argc, char** argv) {
   pagequilt_allocator gpu;
   TRY(pagequilt_open(argc > 1 ? argv[1] : "auto", "limit:2GiB", &gpu));
   pagequilt_device_info device = {.struct_size = sizeof device};
@@ -42,7 +42,7 @@ int main(int argc, char **argv) {
   TRY(pagequilt_pool_create(gpu, NULL, &model));
   pagequilt_request request = {
       .struct_size = sizeof request, .size = 256 * MIB, .stream = compute, .pool = model};
-  void *weights;
+  void* weights;
   TRY(pagequilt_allocate_with(gpu, &request, &weights));
   const char written[] = "weights";
   TRY(pagequilt_write(gpu, compute, weights, written, sizeof written));
@@ -53,7 +53,7 @@ int main(int argc, char **argv) {
   TRY(pagequilt_growable_create(gpu, &options, &cache));
 
   for (uint64_t step = 1; step <= 16; step++) {
-    void *input;
+    void* input;
     TRY(pagequilt_allocate(gpu, step * 5 * MIB, copies, &input));
     TRY(pagequilt_write(gpu, copies, input, &step, sizeof step));
     // Kernels would read the input here, on the stream from pagequilt_stream_native(compute).

@@ -63,6 +63,33 @@
 // The addresses have no memory behind them.
 #define PAGEQUILT_BLOCK_UNMAPPED 3
 
+// A block was allocated.
+#define PAGEQUILT_EVENT_ALLOCATE 0
+
+// A block was freed.
+#define PAGEQUILT_EVENT_FREE 1
+
+// A block was used on another stream.
+#define PAGEQUILT_EVENT_USE 2
+
+// Pages came to back a range of addresses.
+#define PAGEQUILT_EVENT_MAP 3
+
+// Pages left a range of addresses.
+#define PAGEQUILT_EVENT_UNMAP 4
+
+// A plain segment was taken.
+#define PAGEQUILT_EVENT_SEGMENT_ALLOCATE 5
+
+// A plain segment was given back.
+#define PAGEQUILT_EVENT_SEGMENT_FREE 6
+
+// The whole device was synchronised.
+#define PAGEQUILT_EVENT_SYNCHRONIZE 7
+
+// A request did not fit.
+#define PAGEQUILT_EVENT_OUT_OF_MEMORY 8
+
 // How a call ended. Later versions may add failures.
 typedef enum {
   // It succeeded.
@@ -343,6 +370,22 @@ typedef struct {
   uint32_t small;
 } pagequilt_block_info;
 
+// One entry of the history.
+typedef struct {
+  // The struct's sizeof.
+  size_t struct_size;
+  // Where it happened, or null.
+  void *address;
+  // To how many bytes; for a block, as requested.
+  uint64_t size;
+  // On which stream, if any.
+  pagequilt_stream stream;
+  // The block's label.
+  uint64_t tag;
+  // One of PAGEQUILT_EVENT_*. Later versions may add kinds.
+  uint32_t kind;
+} pagequilt_event;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -393,6 +436,10 @@ pagequilt_status pagequilt_stream_synchronize(pagequilt_allocator allocator,
 // Ends the handle of a stream that still exists, without waiting. Its blocks stay live. A stream
 // that the allocator created is destroyed.
 pagequilt_status pagequilt_stream_retire(pagequilt_allocator allocator, pagequilt_stream stream);
+
+// Ends the handle of a stream that its owner may have destroyed already. What it freed since its
+// last fence comes back when the device is next synchronised, as by a trim or at the limit.
+pagequilt_status pagequilt_stream_abandon(pagequilt_allocator allocator, pagequilt_stream stream);
 
 // Allocates `size` bytes for work that is queued on `stream` from now on. A request for 0 bytes
 // gets an address of its own.
@@ -599,6 +646,14 @@ pagequilt_status pagequilt_visit_blocks(pagequilt_allocator allocator,
                                         void (*visit)(void *context,
                                                       const pagequilt_block_info *block),
                                         void *context);
+
+// Starts or stops recording into a ring of the last million events. Starting clears it.
+pagequilt_status pagequilt_history_record(pagequilt_allocator allocator, bool on);
+
+// Takes the recorded events out of the ring, and calls `visit`, under no lock, with each in turn.
+pagequilt_status pagequilt_history_drain(pagequilt_allocator allocator,
+                                         void (*visit)(void *context, const pagequilt_event *event),
+                                         void *context);
 
 // Gives the allocator behind the pluggable pair for one GPU, to trim it or read its statistics.
 // It is opened on first use, with the environment's settings. Do not close it.

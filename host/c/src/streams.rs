@@ -17,6 +17,9 @@ pub const PAGEQUILT_STREAM_LONG_LIVED: u32 = 1;
 /// Neither a stream nor a thread waits for this stream to get memory, even at the limit.
 pub const PAGEQUILT_STREAM_NEVER_WAITED_FOR: u32 = 2;
 
+/// Both vendors' handle that names a different stream on each thread.
+const PER_THREAD_STREAM: usize = 2;
+
 /// Creates a stream that the allocator owns.
 #[unsafe(no_mangle)]
 pub extern "C" fn pagequilt_stream_create(
@@ -62,6 +65,9 @@ pub(crate) unsafe fn adopt(
     }
     let device = allocator.device();
     let handle = match device {
+        Device::Cuda(_) | Device::Hip(_) if native.addr() == PER_THREAD_STREAM => {
+            return Err(Failure::argument("the per-thread default stream cannot be adopted"));
+        }
         // SAFETY: the caller vouches for the stream.
         Device::Cuda(cuda) => unsafe { cuda.adopt_raw_stream(native.cast()) }?,
         // SAFETY: as above.
@@ -126,4 +132,14 @@ pub extern "C" fn pagequilt_stream_retire(
     stream: pagequilt_stream,
 ) -> pagequilt_status {
     with(allocator, |allocator| Ok(allocator.retire_stream(stream.into())?))
+}
+
+/// Ends the handle of a stream that its owner may have destroyed already. What it freed since its
+/// last fence comes back when the device is next synchronised, as by a trim or at the limit.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagequilt_stream_abandon(
+    allocator: pagequilt_allocator,
+    stream: pagequilt_stream,
+) -> pagequilt_status {
+    with(allocator, |allocator| Ok(allocator.abandon_stream(stream.into())?))
 }

@@ -8,13 +8,13 @@
 
 #define MIB (UINT64_C(1) << 20)
 
-#define CHECK(condition)                                                                \
-  do {                                                                                  \
-    if (!(condition)) {                                                                 \
+#define CHECK(condition)                                                               \
+  do {                                                                                 \
+    if (!(condition)) {                                                                \
       fprintf(stderr, "%s:%d: %s\n  last error: %s\n", __FILE__, __LINE__, #condition, \
-              pagequilt_last_error());                                                  \
-      exit(1);                                                                          \
-    }                                                                                   \
+              pagequilt_last_error());                                                 \
+      exit(1);                                                                         \
+    }                                                                                  \
   } while (0)
 
 #define OK(call) CHECK((call) == PAGEQUILT_OK)

@@ -7,8 +7,8 @@
 static pagequilt_allocator gpu;
 static pagequilt_stream stream;
 
-static void *allocate(uint64_t size) {
-  void *block;
+static void* allocate(uint64_t size) {
+  void* block;
   OK(pagequilt_allocate(gpu, size, stream, &block));
   return block;
 }
@@ -24,7 +24,7 @@ static void null_pointers_are_errors_that_allocate_nothing(void) {
   FAILS(pagequilt_open(NULL, NULL, &other), INVALID_ARGUMENT, "`device` is null");
   FAILS(pagequilt_open("mock", NULL, NULL), INVALID_ARGUMENT, "`allocator` is null");
   FAILS(pagequilt_allocate(gpu, 1, stream, NULL), INVALID_ARGUMENT, "`address` is null");
-  FAILS(pagequilt_allocate_with(gpu, NULL, &(void *){0}), INVALID_ARGUMENT, "`request` is null");
+  FAILS(pagequilt_allocate_with(gpu, NULL, &(void*){0}), INVALID_ARGUMENT, "`request` is null");
   FAILS(pagequilt_get_stats(gpu, NULL), INVALID_ARGUMENT, "`stats` is null");
   FAILS(pagequilt_visit_blocks(gpu, NULL, NULL), INVALID_ARGUMENT, "`visit` is null");
   FAILS(pagequilt_growable_grow(gpu, NULL, 1), INVALID_ARGUMENT, "`group` is null");
@@ -52,7 +52,7 @@ static void zero_and_stale_handles_are_errors(void) {
   FAILS(pagequilt_close(closed), INVALID_HANDLE, "closed");
   FAILS(pagequilt_poll((pagequilt_allocator){0}), INVALID_HANDLE, "never opened");
 
-  void *block;
+  void* block;
   FAILS(pagequilt_allocate(reopened, 1, stream, &block), INVALID_HANDLE, "stream");
   FAILS(pagequilt_allocate(gpu, 1, (pagequilt_stream){0}, &block), INVALID_HANDLE, "stream");
   OK(pagequilt_stream_retire(gpu, stream));
@@ -83,7 +83,7 @@ static void structs_of_a_newer_version_work_until_they_use_a_new_field(void) {
     pagequilt_request known;
     uint64_t added;
   } request = {{.struct_size = sizeof request, .size = 1, .stream = stream}, 0};
-  void *block;
+  void* block;
   OK(pagequilt_allocate_with(gpu, &request.known, &block));
   request.added = 1;
   FAILS(pagequilt_allocate_with(gpu, &request.known, &block), INVALID_ARGUMENT, "newer");
@@ -101,7 +101,7 @@ static void structs_of_a_newer_version_work_until_they_use_a_new_field(void) {
 
 static void a_request_keeps_to_its_options(void) {
   pagequilt_request request = {.struct_size = sizeof request, .size = 100, .stream = stream};
-  void *block;
+  void* block;
   request.wait = PAGEQUILT_WAIT_CACHED_ONLY;
   FAILS(pagequilt_allocate_with(gpu, &request, &block), WOULD_BLOCK, "wait policy");
   request.wait = 9;
@@ -113,12 +113,12 @@ static void a_request_keeps_to_its_options(void) {
   request.tag = 42;
   OK(pagequilt_allocate_with(gpu, &request, &block));
   pagequilt_block_info info = {.struct_size = sizeof info};
-  OK(pagequilt_lookup(gpu, (char *)block + 1, &info));
+  OK(pagequilt_lookup(gpu, (char*)block + 1, &info));
   CHECK((uintptr_t)block % 65536 == 0 && info.address == block && info.tag == 42);
   CHECK(info.requested == 100 && info.state == PAGEQUILT_BLOCK_LIVE && info.stream.id == stream.id);
 }
 
-static bool free_spare(void *spare, uint64_t size) {
+static bool free_spare(void* spare, uint64_t size) {
   return size == 48 * MIB && pagequilt_free(gpu, spare) == PAGEQUILT_OK;
 }
 
@@ -133,7 +133,7 @@ static void the_hook_is_the_last_resort_at_the_limit(void) {
 static void a_block_used_on_another_stream_is_pending_after_its_free(void) {
   pagequilt_stream other;
   OK(pagequilt_stream_adopt(gpu, NULL, PAGEQUILT_STREAM_LONG_LIVED, &other));
-  void *block = allocate(MIB);
+  void* block = allocate(MIB);
   OK(pagequilt_record_stream(gpu, block, other));
   OK(pagequilt_free(gpu, block));
   CHECK(stats_of(gpu).pending_bytes == MIB);
@@ -149,7 +149,7 @@ static void a_captured_pool_keeps_its_memory_and_restores_a_checkpoint(void) {
   OK(pagequilt_pool_create(gpu, NULL, &pool));
   OK(pagequilt_capture_begin(gpu, pool, &capture));
   OK(pagequilt_route_begin(gpu, pool, stream, &route));
-  void *output = allocate(3 * MIB);
+  void* output = allocate(3 * MIB);
   FAILS(pagequilt_synchronize(gpu), CAPTURING, "capture");
   OK(pagequilt_route_end(gpu, route));
   OK(pagequilt_capture_end(gpu, capture));
@@ -170,7 +170,7 @@ static void a_paused_pool_serves_no_request(void) {
   pagequilt_request request = {.struct_size = sizeof request, .size = 1, .stream = stream};
   OK(pagequilt_pool_create(gpu, NULL, &request.pool));
   OK(pagequilt_pool_pause(gpu, request.pool, false));
-  FAILS(pagequilt_allocate_with(gpu, &request, &(void *){0}), POOL_UNAVAILABLE, "paused");
+  FAILS(pagequilt_allocate_with(gpu, &request, &(void*){0}), POOL_UNAVAILABLE, "paused");
   CHECK(pool_stats_of(request.pool).paused);
 }
 
@@ -178,16 +178,16 @@ typedef struct {
   int taken, given_back, dropped;
 } Segments;
 
-static void *take(void *segments, uint64_t size, void *native) {
+static void* take(void* segments, uint64_t size, void* native) {
   (void)size, (void)native;
-  return ((Segments *)segments)->taken++ ? NULL : (void *)(UINT64_C(1) << 36);
+  return ((Segments*)segments)->taken++ ? NULL : (void*)(UINT64_C(1) << 36);
 }
 
-static void give_back(void *segments, void *address, uint64_t size) {
-  ((Segments *)segments)->given_back += address == (void *)(UINT64_C(1) << 36) && size == 2 * MIB;
+static void give_back(void* segments, void* address, uint64_t size) {
+  ((Segments*)segments)->given_back += address == (void*)(UINT64_C(1) << 36) && size == 2 * MIB;
 }
 
-static void drop(void *segments) { ((Segments *)segments)->dropped++; }
+static void drop(void* segments) { ((Segments*)segments)->dropped++; }
 
 static void a_custom_backing_gets_everything_back(void) {
   Segments segments = {0};
@@ -200,7 +200,7 @@ static void a_custom_backing_gets_everything_back(void) {
   FAILS(pagequilt_pool_create(gpu, &options, &request.pool), INVALID_ARGUMENT, "free_segment");
   options.free_segment = give_back;
   OK(pagequilt_pool_create(gpu, &options, &request.pool));
-  void *block;
+  void* block;
   OK(pagequilt_allocate_with(gpu, &request, &block));
   request.size = 30 * MIB;
   FAILS(pagequilt_allocate_with(gpu, &request, &block), OUT_OF_MEMORY, "out of memory");
@@ -226,7 +226,22 @@ static void a_group_of_buffers_grows_all_or_nothing(void) {
   CHECK(size == 3 * MIB && grown_at == empty_at);
 }
 
-static void *churn(void *unused) {
+static void count_event(void* counts, const pagequilt_event* event) {
+  ((int*)counts)[event->kind]++;
+}
+
+static void draining_the_history_gives_each_event_once(void) {
+  int counts[PAGEQUILT_EVENT_OUT_OF_MEMORY + 1] = {0};
+  OK(pagequilt_history_record(gpu, true));
+  void* block = allocate(1);
+  OK(pagequilt_history_drain(gpu, count_event, counts));
+  OK(pagequilt_free(gpu, block));
+  OK(pagequilt_history_drain(gpu, count_event, counts));
+  CHECK(counts[PAGEQUILT_EVENT_MAP] == 1 && counts[PAGEQUILT_EVENT_ALLOCATE] == 1);
+  CHECK(counts[PAGEQUILT_EVENT_FREE] == 1);
+}
+
+static void* churn(void* unused) {
   CHECK(*pagequilt_last_error() == 0);
   for (uint64_t size = 1; size < 100000; size += 997) OK(pagequilt_free(gpu, allocate(size)));
   return unused;
@@ -254,6 +269,7 @@ int main(void) {
       a_paused_pool_serves_no_request,
       a_custom_backing_gets_everything_back,
       a_group_of_buffers_grows_all_or_nothing,
+      draining_the_history_gives_each_event_once,
       threads_share_an_allocator_but_not_their_errors,
   };
   size_t count = sizeof tests / sizeof *tests;
