@@ -1,0 +1,138 @@
+// One GPU's allocator: requests and frees.
+#pragma once
+
+#include <c10/core/impl/GPUTrace.h>
+
+#include "history.h"
+#include "streams.h"
+
+namespace pagequilt {
+
+class Device {
+ public:
+  explicit Device(DeviceIndex index) : index(index), allocator(open(index)) {}
+
+  const DeviceIndex index;
+  const pagequilt_allocator allocator;
+  Streams streams{allocator};
+  Pools pools{allocator};
+  History history{allocator, index, pools};
+
+  pagequilt_status allocate(size_t size, CUDAStream stream, void** address) {
+    const pagequilt_pool pool = pools.route(stream);
+    if (C10_UNLIKELY(pool.id != 0 || is_watched())) return allocate_in(pool, size, stream, address);
+    return pagequilt_allocate(allocator, size, streams[stream], address);
+  }
+
+  pagequilt_status allocate_in(pagequilt_pool pool, size_t size, CUDAStream stream, void** address,
+                               uint32_t wait = PAGEQUILT_WAIT_ANYTHING) {
+    auto request = versioned<pagequilt_request>();
+    request.size = size;
+    request.stream = streams[stream];
+    request.pool = pool;
+    request.wait = wait;
+    const pagequilt_status status = history.observe(RecordContext::STATE, pool, [&] {
+      return pagequilt_allocate_with(allocator, &request, address);
+    });
+    if (status == PAGEQUILT_OK) report(*address, static_cast<int64_t>(size));
+    return status;
+  }
+
+  pagequilt_status free(void* address) {
+    if (C10_LIKELY(!is_watched() && !has_remote_uses_)) return pagequilt_free(allocator, address);
+    uint64_t size;
+    pagequilt_status status = pagequilt_block_size(allocator, address, &size);
+    if (status != PAGEQUILT_OK) return status;
+    wait_for_remote_uses(address);
+    status = observe([&] { return pagequilt_free(allocator, address); });
+    report(address, -static_cast<int64_t>(size));
+    return status;
+  }
+
+  pagequilt_status record_stream(void* address, CUDAStream stream) {
+    if (stream.device_index() == index) {
+      return pagequilt_record_stream(allocator, address, streams[stream]);
+    }
+    std::lock_guard lock(remote_mutex_);
+    auto& users = remote_uses_[address];
+    if (std::find(users.begin(), users.end(), stream) == users.end()) users.push_back(stream);
+    has_remote_uses_ = true;
+    return PAGEQUILT_OK;
+  }
+
+  // For a call that may free blocks or give memory back.
+  template <typename Call>
+  pagequilt_status observe(Call call) {
+    return history.observe(RecordContext::ALL, {}, call);
+  }
+
+  pagequilt_device_info info() const {
+    auto info = versioned<pagequilt_device_info>();
+    check(pagequilt_get_device_info(allocator, &info));
+    return info;
+  }
+
+ private:
+  static pagequilt_allocator open(DeviceIndex index) {
+    pagequilt_allocator allocator;
+    check(pagequilt_open(("cuda:" + std::to_string(index)).c_str(), nullptr, &allocator));
+    check(pagequilt_set_reclaim_hook(allocator, run_free_memory_callbacks, nullptr));
+    return allocator;
+  }
+
+  // These free, among others, tensors that were sent to processes that have since dropped them.
+  static bool run_free_memory_callbacks(void*, uint64_t) noexcept {
+    bool freed = false;
+    try {
+      auto* registry = c10::FreeCudaMemoryCallbacksRegistry();
+      for (const auto& name : registry->Keys()) freed |= registry->Create(name)->Execute();
+    } catch (const std::exception& error) {
+      TORCH_WARN("pagequilt: a callback that frees memory failed: ", error.what());
+    }
+    return freed;
+  }
+
+  bool is_watched() const {
+    return history.is_on() || c10::impl::GPUTrace::haveState || c10::memoryProfilingEnabled();
+  }
+
+  // Tells PyTorch's sanitizer and profiler. A free has a negative size.
+  void report(void* address, int64_t size) const {
+    if (const auto* tracer = c10::impl::GPUTrace::get_trace()) {
+      size > 0 ? (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, number(address))
+               : (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, number(address));
+    }
+    if (c10::memoryProfilingEnabled()) {
+      const pagequilt_stats stats = stats_of(allocator);
+      c10::reportMemoryUsageToProfiler(address, size, stats.allocated_bytes.all.current,
+                                       stats.reserved_bytes.all.current, {c10::kCUDA, index});
+    }
+  }
+
+  // The library fences only this device's streams, so one of them waits for other devices' and
+  // stands in for them.
+  void wait_for_remote_uses(void* address) {
+    std::lock_guard lock(remote_mutex_);
+    auto users = remote_uses_.extract(address);
+    if (!users) return;
+    has_remote_uses_ = !remote_uses_.empty();
+    if (relay_.id == 0) check(pagequilt_stream_create(allocator, &relay_));
+    auto relay = static_cast<cudaStream_t>(native_stream(allocator, relay_));
+    for (CUDAStream user : users.mapped()) {
+      c10::cuda::CUDAGuard guard(user.device_index());
+      cudaEvent_t event;
+      C10_CUDA_CHECK(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+      C10_CUDA_CHECK(cudaEventRecord(event, user.stream()));
+      C10_CUDA_CHECK(cudaStreamWaitEvent(relay, event, 0));
+      C10_CUDA_CHECK(cudaEventDestroy(event));
+    }
+    check(pagequilt_record_stream(allocator, address, relay_));
+  }
+
+  std::atomic<bool> has_remote_uses_{false};
+  std::mutex remote_mutex_;
+  std::unordered_map<void*, std::vector<CUDAStream>> remote_uses_;
+  pagequilt_stream relay_{};
+};
+
+}  // namespace pagequilt

@@ -1,0 +1,64 @@
+// What pagequilt.torch calls. Each function returns null, or why it failed.
+
+#include "backend.h"
+
+namespace pagequilt {
+namespace {
+
+Backend* backend = nullptr;
+
+template <typename Body>
+const char* boundary(Body body) noexcept {
+  static thread_local std::string message;
+  try {
+    body();
+    return nullptr;
+  } catch (const c10::Error& error) {
+    message = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    message = error.what();
+  }
+  return message.c_str();
+}
+
+}  // namespace
+
+// Destructors call this, where an exception would end the process.
+void free_block(void* address) {
+  try {
+    backend->raw_delete(address);
+  } catch (const c10::Error& error) {
+    TORCH_WARN(error.what_without_backtrace());
+  }
+}
+
+extern "C" {
+
+C10_EXPORT const char* pagequilt_torch_install() {
+  return boundary([] {
+    TORCH_CHECK(!get()->initialized(), "PyTorch's allocator is already in use");
+    // PyTorch checks the `backend` key against the allocator's name when it first reads it.
+    CUDAAllocatorConfig::instance();
+    backend = new Backend(*get());
+    allocator.store(backend);
+    c10::SetAllocator(c10::kCUDA, backend, /*priority=*/1);
+  });
+}
+
+C10_EXPORT const char* pagequilt_torch_allocator(int device, pagequilt_allocator* found) {
+  return boundary([&] { *found = backend->devices[static_cast<DeviceIndex>(device)].allocator; });
+}
+
+C10_EXPORT const char* pagequilt_torch_make_shareable(c10::StorageImpl* storage) {
+  return boundary([&] { backend->make_shareable(*storage); });
+}
+
+C10_EXPORT const char* pagequilt_torch_make_pool_plain(uint64_t first, uint64_t second) {
+  return boundary([&] {
+    Pools& pools = backend->devices[c10::cuda::current_device()].pools;
+    pools.change_backing({first, second}, PAGEQUILT_BACKING_PLAIN);
+  });
+}
+
+}  // extern "C"
+}  // namespace pagequilt

@@ -1,0 +1,161 @@
+"""MemPool, and the pluggable pair."""
+
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+
+import pagequilt
+import pytest
+import torch
+from support import DEFAULT_POOL, MIB, capture, empty, live_in, segments_of, set_limit
+from torch.cuda import MemPool, use_mem_pool
+
+
+def source_of_segments():
+    """A program's own allocator, and the segments that it has out."""
+    allocator, out = pagequilt.Allocator("cuda"), {}
+    stream = allocator.adopt_stream(0)
+    pointer, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+    @ctypes.CFUNCTYPE(pointer, size, number, pointer)
+    def take(length, _device, _stream):
+        address = allocator.allocate(length, stream)
+        out[address] = length
+        return address
+
+    @ctypes.CFUNCTYPE(None, pointer, size, number, pointer)
+    def give_back(address, length, _device, _stream):
+        assert out[address] == length
+        del out[address]
+        allocator.free(address)
+
+    source_of_segments.functions = take, give_back
+    addresses = (ctypes.cast(function, pointer).value for function in (take, give_back))
+    return torch._C._cuda_customAllocator(*addresses), out
+
+
+def in_pool(pool, size):
+    with use_mem_pool(pool):
+        return empty(size)
+
+
+def test_scopes_nest_count_their_uses_and_cover_one_thread():
+    torch.cuda.memory._record_memory_history(context=None)
+    outer, inner = MemPool(), MemPool()
+    with use_mem_pool(outer), ThreadPoolExecutor(1) as thread:
+        first, nested, last = empty(1), in_pool(inner, 1), empty(1)
+        elsewhere = thread.submit(empty, 1).result()
+        assert (outer.use_count(), inner.use_count()) == (2, 1)
+    assert outer.use_count() == 1
+    assert live_in(outer.id) == {first.data_ptr(), last.data_ptr()}
+    assert live_in(inner.id) == {nested.data_ptr()}
+    assert live_in(DEFAULT_POOL) == {elsewhere.data_ptr()}
+    assert inner.snapshot() == segments_of(inner.id)
+    entries = torch.cuda.memory._snapshot()["device_traces"][0]
+    assert [each["addr"] for each in entries if each["action"] == "alloc"][1] == nested.data_ptr()
+
+
+def test_a_pool_keeps_its_memory_until_it_is_deleted():
+    pools = [MemPool() for _ in range(4)]
+
+    def use_and_trim(pool):
+        with use_mem_pool(pool):
+            empty(MIB)
+            torch.cuda.empty_cache()
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(use_and_trim, pools))
+    assert [len(pool.snapshot()) for pool in pools] == [1] * 4
+    pools.clear()
+    assert torch.cuda.memory_reserved() == 0
+
+
+def test_a_pool_can_have_the_default_pools_idle_memory():
+    set_limit(80 * MIB)
+    empty(60 * MIB)
+    assert in_pool(MemPool(), 60 * MIB).numel() == 60 * MIB
+
+
+def test_the_same_requests_get_the_same_offsets_in_any_pool():
+    def offsets():
+        with use_mem_pool(MemPool()):
+            tensors = [empty(size * 4096) for size in (3, 1, 200, 7, 90)]
+            del tensors[1:3]
+            tensors += [empty(size * 4096) for size in (150, 2)]
+        return [tensor.data_ptr() - tensors[0].data_ptr() for tensor in tensors]
+
+    with ThreadPoolExecutor(1) as thread:
+        assert offsets() == thread.submit(offsets).result()
+
+
+def test_a_programs_allocator_gives_segments_and_gets_them_back_with_the_pool():
+    source, out = source_of_segments()
+    pool = MemPool(source)
+    assert out == {}
+    tensors = [in_pool(pool, MIB) for _ in range(3)]
+    assert list(out.values()) == [2 * MIB] * 2
+    assert [each["is_expandable"] for each in pool.snapshot()] == [False] * 2
+    tensors.clear()
+    del pool
+    assert out == {}
+
+
+def test_a_tensor_outlives_its_pool_and_that_pools_allocator():
+    source, out = source_of_segments()
+    tensor = in_pool(MemPool(source), 16)
+    del source
+    torch.cuda.empty_cache()
+    assert list(out) == [tensor.data_ptr()]
+    del tensor
+    torch.cuda.empty_cache()
+    assert out == {}
+
+
+def test_only_a_live_pool_that_offers_its_memory_lends_it_at_the_limit():
+    source, _ = source_of_segments()
+    set_limit(80 * MIB)
+    in_pool(MemPool(source, use_on_oom=True), 40 * MIB)
+    keeper, lender = MemPool(source), MemPool(source, use_on_oom=True)
+    in_pool(keeper, 40 * MIB)
+    address = in_pool(lender, 40 * MIB).data_ptr()
+    borrowed = empty(30 * MIB)
+    assert borrowed.data_ptr() == address
+    with pytest.raises(torch.OutOfMemoryError):
+        empty(30 * MIB)
+    del borrowed
+    assert in_pool(lender, 20 * MIB).data_ptr() == address
+
+
+def test_no_split_gives_each_block_a_segment():
+    pool = MemPool(no_split=True)
+    tensors = [in_pool(pool, 4 * MIB) for _ in range(2)]
+    assert [len(segment["blocks"]) for segment in pool.snapshot()] == [1] * len(tensors)
+    with pytest.raises(RuntimeError, match="both an allocator and no_split"):
+        MemPool(source_of_segments()[0], no_split=True)
+
+
+@pytest.mark.parametrize("custom", [False, True])
+def test_a_graph_can_be_captured_into_a_pool_and_outlive_it(custom):
+    pool = MemPool(source_of_segments()[0] if custom else None)
+    identity = pool.id
+    graph, result = capture(lambda: empty(MIB).fill_(3) + 1, identity)
+    assert pool.use_count() == 2
+    del pool
+    graph.replay()
+    assert live_in(identity) == {result.data_ptr()}
+    assert result.unique().tolist() == [4]
+
+
+@pytest.mark.uninstalled
+@pytest.mark.parametrize("installed", [False, True])
+def test_the_pluggable_pair_serves_one_pool(installed):
+    if installed:
+        pagequilt.torch.install()
+    pool = MemPool(pagequilt.torch.pluggable().allocator())
+    inside, _outside = in_pool(pool, 40 * MIB), empty(60 * MIB)
+    behind = pagequilt.torch.pluggable_allocator()
+    assert behind.stats()["requested_bytes.all.current"] == 40 * MIB
+    with pytest.raises(torch.OutOfMemoryError):
+        in_pool(pool, 1 << 42)
+    assert inside.fill_(1).all()
+    del inside, pool
+    assert behind.trim() >= 40 * MIB
