@@ -19,7 +19,12 @@ SNAPSHOT = {
             "total_size": 8192,
             "segment_pool_id": (0, 3),
             "blocks": [
-                {"size": 1024, "requested_size": 1000, "state": "active_allocated", "frames": FRAMES},
+                {
+                    "size": 1024,
+                    "requested_size": 1000,
+                    "state": "active_allocated",
+                    "frames": FRAMES,
+                },
                 {"size": 7168, "requested_size": 0, "state": "inactive"},
             ],
         }
