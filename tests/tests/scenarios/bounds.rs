@@ -67,9 +67,7 @@ fn an_alignment_is_a_power_of_two_up_to_a_gibibyte() {
 
 #[test]
 fn every_alignment_is_met_wherever_the_driver_puts_memory() {
-    let backings = ["", "expandable_segments:False", "backend:cudaMallocAsync"];
-    let cases = every_profile().map(|profile| (profile, ""));
-    for (profile, settings) in cases.chain(backings.map(|settings| (Profile::Cuda, settings))) {
+    for (profile, settings) in and_other_backings(every_profile()) {
         let rig = Rig::on(mock(profile).total_bytes(16 * GIB).address_seed(5).build(), settings);
         let [stream] = rig.streams();
         let mut blocks = Vec::new();

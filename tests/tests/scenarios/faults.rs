@@ -46,9 +46,7 @@ fn job(rig: &Rig, fault: Option<Fault>) -> u64 {
 
 #[test]
 fn any_one_driver_call_of_a_job_that_grows_moves_and_trims_may_fail() {
-    let backings = ["expandable_segments:False", "backend:cudaMallocAsync", "guard:True"];
-    let cases = allocating().map(|profile| (profile, ""));
-    for (profile, settings) in cases.chain(backings.map(|settings| (Profile::Cuda, settings))) {
+    for (profile, settings) in and_other_backings(allocating()) {
         let rig = || Rig::new(profile, &format!("limit:{},{settings}", 11 * PAGE));
         let whole = rig();
         let calls = job(&whole, None);
@@ -90,9 +88,7 @@ fn any_one_driver_call_of_a_drop_may_fail_without_a_leak() {
 
 #[test]
 fn after_a_kernel_fault_requests_fail_at_once_and_free_and_drop_return() {
-    let backings = ["backend:cudaMallocAsync", "guard:True"];
-    let cases = allocating().map(|profile| (profile, ""));
-    for (profile, settings) in cases.chain(backings.map(|settings| (Profile::Cuda, settings))) {
+    for (profile, settings) in and_other_backings(allocating()) {
         let rig = Rig::new(profile, settings);
         let [a, b] = rig.streams();
         let (first, second) = (rig.take(MIB, a), rig.take(PAGE, a));

@@ -25,9 +25,7 @@ fn gauges_count_small_and_large_blocks_as_requested_and_as_rounded() {
 
 #[test]
 fn the_accounting_equations_hold_after_every_step_and_agree_with_the_device() {
-    let backings = ["expandable_segments:False", "backend:cudaMallocAsync", "guard:True"];
-    let cases = every_profile().map(|profile| (profile, ""));
-    for (profile, settings) in cases.chain(backings.map(|settings| (Profile::Cuda, settings))) {
+    for (profile, settings) in and_other_backings(every_profile()) {
         let rig = Rig::new(profile, settings);
         let (streams, mut random, mut live) = (rig.streams::<2>(), Random(9), Vec::new());
         for _ in 0..300 {

@@ -1,6 +1,8 @@
 //! An allocator on a mock, and the verbs that scenarios are written in.
 
 mod platform;
+mod profiles;
+mod random;
 
 pub(crate) use pagequilt::config::{Backing, Limit};
 pub(crate) use pagequilt::hal::{
@@ -8,10 +10,10 @@ pub(crate) use pagequilt::hal::{
 };
 pub(crate) use pagequilt::inspect::{BlockInfo, BlockState};
 pub(crate) use pagequilt::*;
-pub(crate) use pagequilt_hal_mock::{
-    Call, Fault, Lag, MockDevice, Profile, Settings, ViolationKind,
-};
+pub(crate) use pagequilt_hal_mock::{Call, Fault, Lag, MockDevice, Profile, ViolationKind};
 pub(crate) use platform::{Host, Ledger, Vectors, check_locks, holds_a_lock};
+pub(crate) use profiles::*;
+pub(crate) use random::Random;
 
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -20,38 +22,6 @@ use std::thread;
 
 /// The default page for requests over 1 MiB.
 pub(crate) const PAGE: u64 = 16 * MIB;
-
-pub(crate) fn every_profile() -> impl Iterator<Item = Profile> {
-    Profile::ALL.iter().copied()
-}
-
-/// The profiles with a driver that allocates.
-pub(crate) fn allocating() -> impl Iterator<Item = Profile> {
-    every_profile().filter(|profile| profile.has_allocator())
-}
-
-/// The profiles with virtual memory.
-pub(crate) fn paged() -> impl Iterator<Item = Profile> {
-    every_profile().filter(|profile| profile.has_virtual_memory())
-}
-
-/// The paged profiles without any of `quirks`.
-pub(crate) fn paged_without(quirks: Quirks) -> impl Iterator<Item = Profile> {
-    paged().filter(move |profile| !profile.quirks().intersects(quirks))
-}
-
-pub(crate) const KEEPS_RELEASED_PAGES: Quirks =
-    Quirks::RELEASE_LEAKS.union(Quirks::RELEASE_NEEDS_UNRESERVE);
-
-/// The paged profiles on which a released page returns to the device at once.
-pub(crate) fn releasing() -> impl Iterator<Item = Profile> {
-    paged_without(KEEPS_RELEASED_PAGES)
-}
-
-/// A device of 1 GiB whose streams lag.
-pub(crate) fn mock(profile: Profile) -> Settings {
-    MockDevice::builder(profile).total_bytes(GIB).lag(Lag::Manual)
-}
 
 pub(crate) fn roomy() -> Capacity {
     let mut capacity = Capacity::for_budget(4 * GIB, 1024, 8);
@@ -95,9 +65,7 @@ impl Rig {
 
     /// Pools use large pages from the start, so that a scenario can count them.
     pub(crate) fn with(device: MockDevice, settings: &str, capacity: Capacity) -> Self {
-        let mut config = Config::default();
-        config.small_pool_size = 0;
-        Self::build(device, config, settings, capacity)
+        Self::build(device, &format!("small_pool_size:0,{settings}"), capacity)
     }
 
     pub(crate) fn by_default(device: MockDevice) -> Self {
@@ -105,13 +73,13 @@ impl Rig {
     }
 
     pub(crate) fn by_default_with(device: MockDevice, capacity: Capacity) -> Self {
-        Self::build(device, Config::default(), "", capacity)
+        Self::build(device, "", capacity)
     }
 
-    fn build(device: MockDevice, mut config: Config, settings: &str, capacity: Capacity) -> Self {
+    fn build(device: MockDevice, settings: &str, capacity: Capacity) -> Self {
         // Shown only if the test fails.
         println!("on {device:?} with {settings:?}");
-        config.apply(settings, |_| ()).unwrap();
+        let mut config: Config = settings.parse().unwrap();
         if let Some((base, bytes)) = device.arena() {
             config.backing = Backing::Arena { base, bytes };
         }
@@ -294,24 +262,6 @@ pub(crate) fn out_of_memory<T: std::fmt::Debug>(result: Result<T>) -> OutOfMemor
     match result {
         Err(Error::OutOfMemory(report)) => report,
         other => panic!("expected to run out of memory, but got {other:?}"),
-    }
-}
-
-/// SplitMix64, so that a seed means the same in every release of every crate.
-pub(crate) struct Random(pub(crate) u64);
-
-impl Random {
-    pub(crate) fn below(&mut self, bound: u64) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        (mixed ^ mixed >> 31) % bound
-    }
-
-    /// From 1 byte to `2^octaves`, with each octave as likely as the next.
-    pub(crate) fn size(&mut self, octaves: u64) -> u64 {
-        let floor = 1 << self.below(octaves);
-        floor + self.below(floor)
     }
 }
 
