@@ -14,6 +14,8 @@ CRATE = Path(__file__).resolve().parents[1] / "c"
 
 
 def cargo(*arguments: str) -> bytes:
+    if not CRATE.is_dir():
+        raise SystemExit("pagequilt's wheel is built in its repository, not from a source archive")
     if not shutil.which("cargo"):
         raise SystemExit("building pagequilt needs Rust's cargo on the PATH")
     return subprocess.check_output(["cargo", *arguments], cwd=CRATE)
