@@ -9,16 +9,19 @@ import torch
 from support import DEFAULT_POOL, MIB, capture, empty, live_in, segments_of, set_limit
 from torch.cuda import MemPool, use_mem_pool
 
+KEPT_ALIVE = []
 
-def source_of_segments():
-    """A program's own allocator, and the segments that it has out."""
+
+def source_of_segments(descending=False):
+    """A program's own allocator, which cuts up one range, and the segments that it has out."""
     allocator, out = pagequilt.Allocator("cuda"), {}
-    stream = allocator.adopt_stream(0)
+    base = allocator.allocate(256 * MIB, allocator.adopt_stream(0))
+    places = sorted(range(base, base + 256 * MIB, 64 * MIB), reverse=descending)
     pointer, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
     @ctypes.CFUNCTYPE(pointer, size, number, pointer)
     def take(length, _device, _stream):
-        address = allocator.allocate(length, stream)
+        address = next(place for place in places if place not in out)
         out[address] = length
         return address
 
@@ -26,9 +29,8 @@ def source_of_segments():
     def give_back(address, length, _device, _stream):
         assert out[address] == length
         del out[address]
-        allocator.free(address)
 
-    source_of_segments.functions = take, give_back
+    KEPT_ALIVE.extend([take, give_back])
     addresses = (ctypes.cast(function, pointer).value for function in (take, give_back))
     return torch._C._cuda_customAllocator(*addresses), out
 
@@ -85,6 +87,29 @@ def test_the_same_requests_get_the_same_offsets_in_any_pool():
 
     with ThreadPoolExecutor(1) as thread:
         assert offsets() == thread.submit(offsets).result()
+
+
+def test_placement_does_not_depend_on_the_order_of_segments_addresses():
+    def placements(descending):
+        source, out = source_of_segments(descending)
+        pool = MemPool(source)
+        tensors = [in_pool(pool, 24 * MIB) for _ in range(3)]
+        tensors.clear()
+        tensors += [in_pool(pool, size * MIB) for size in (12, 24, 24, 12)]
+        starts = [start + half * 12 * MIB for start in out for half in (0, 1)]
+        return [starts.index(tensor.data_ptr()) for tensor in tensors]
+
+    assert placements(descending=False) == placements(descending=True)
+
+
+def test_a_block_recorded_on_another_stream_returns_to_its_pool():
+    pool = MemPool()
+    tensor = in_pool(pool, 32 * MIB)
+    address = tensor.data_ptr()
+    tensor.record_stream(torch.cuda.Stream())
+    del tensor
+    torch.cuda.synchronize()
+    assert in_pool(pool, 32 * MIB).data_ptr() == address
 
 
 def test_a_programs_allocator_gives_segments_and_gets_them_back_with_the_pool():
