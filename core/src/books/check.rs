@@ -150,6 +150,10 @@ impl<S: Storage> Heap<S> {
         let pending =
             sum(State::Pending, |slot| slot.size) + sum(State::Returning, |slot| slot.size);
         ensure(pending == stats.pending_bytes, "statistics match pending blocks")?;
+        let held =
+            self.pools.iter().filter(|(_, pool)| !pool.emptied && pool.kind != Kind::Ordered);
+        let backed: u64 = held.map(|(_, pool)| pool.backed).sum();
+        ensure(backed <= self.tally.reserved(), "no page backs two blocks")?;
         let mut pages = 0;
         for (region, slot) in self.regions.iter().filter(|(_, slot)| slot.page_size != 0) {
             let mut from = 0;

@@ -2,7 +2,7 @@
 
 use super::paged::{Growth, Place};
 use super::{CustomSegment, Work};
-use crate::books::{BlockIx, Handover, Heap, Kind, Need, PoolIx, Scope, StreamIx};
+use crate::books::{BlockIx, Goal, Handover, Heap, Kind, Need, PoolIx, Scope, StreamIx};
 use crate::config::CrossStream;
 use crate::hal::Quirks;
 use crate::platform::{Platform, Storage};
@@ -254,6 +254,11 @@ impl<P: Platform> Work<'_, P> {
             (Target::Extend(id, _), _) => {
                 let place = Place::In(crate::books::RegionIx(id.slot));
                 self.fill(place, need, attempt)?.unwrap_or(Err(0))
+            }
+            // Without mapping or unmapping, only free blocks that lie side by side can serve.
+            (_, Kind::Paged) if self.heap(|heap| attempt.may_map(heap).is_err()) => {
+                let place = Place::Best(Goal::FewestMappings);
+                self.fill(place, need, attempt)?.ok_or(Error::WouldBlock)?
             }
             (_, Kind::Paged) => self.grow_paged(need, attempt)?,
             (Target::Request(request), Kind::Guarded) => {
