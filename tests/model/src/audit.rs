@@ -60,23 +60,27 @@ impl Model {
         Holdings { held: self.held(), arenas: self.arenas.len(), limit: self.limit }
     }
 
-    pub(crate) fn audit(&mut self, before: &Holdings) {
+    /// The quick checks, which follow every operation.
+    pub(crate) fn audit(&self, before: &Holdings) {
         if let Some(violation) = self.device.violations().first() {
             panic!("{violation}");
         }
+        if !self.device.is_lost() {
+            self.audit_device(&self.allocator.stats(), before);
+        }
+    }
+
+    pub(crate) fn audit_books(&self) {
         if let Err(corruption) = self.allocator.check() {
             panic!("{corruption}");
         }
-        let (stats, listing) = (self.allocator.stats(), self.listing());
+        let listing = self.listing();
         self.audit_live_blocks(&listing);
-        self.audit_statistics(&stats, &listing);
+        self.audit_statistics(&self.allocator.stats(), &listing);
         self.audit_pools(&listing);
         if let Some(partner) = &self.partner {
             partner.check();
             self.audit_peer_access();
-        }
-        if !self.device.is_lost() {
-            self.audit_device(&stats, before);
         }
     }
 
@@ -117,7 +121,7 @@ impl Model {
         assert_eq!(stats.active_bytes.all.current, allocated + pending);
         assert_eq!(stats.limit, self.limit);
         assert!(stats.stranded_bytes <= stats.cached_bytes);
-        for gauges in [stats.allocated_bytes, stats.reserved_bytes] {
+        for gauges in [stats.allocated_bytes, stats.active_bytes, stats.reserved_bytes] {
             assert_eq!(gauges.all.current, gauges.small.current + gauges.large.current);
             assert!(gauges.all.current <= gauges.all.peak, "{gauges:?} is above its peak");
         }
@@ -187,10 +191,11 @@ impl Model {
             let default = self.shadow.pools[0].id;
             assert!(self.listing().iter().all(|block| block.pool == default), "pools drain");
             if let Some(stream) = self.shadow.stream(0) {
-                self.request(stream, self.setup.total_bytes / 4, 1, None, 0, Wait::Anything);
+                self.request(stream, self.setup.total_bytes / 4, None, Wait::Anything);
             }
         }
         self.audit(&Holdings { limit: self.setup.total_bytes, ..before });
+        self.audit_books();
         self.failures = failures;
     }
 

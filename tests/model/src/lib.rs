@@ -28,11 +28,14 @@ pub use setup::{Setup, Tables};
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+/// Under a fuzzer's instrumentation, walking the books costs as much as many operations.
+const AUDIT_EVERY: usize = 16;
+
 /// Runs the program that the bytes stand for. A fuzzer counts only inputs, so this prints a line
 /// for each million operations.
 pub fn fuzz(bytes: &[u8], faults: Faults) {
     static OPERATIONS: AtomicU64 = AtomicU64::new(0);
-    let count = Program::from_bytes(bytes, faults).run() as u64;
+    let count = Program::from_bytes(bytes, faults).run_auditing(AUDIT_EVERY) as u64;
     let total = OPERATIONS.fetch_add(count, Ordering::Relaxed) + count;
     if total % 1_000_000 < count {
         eprintln!("operations: {total}");

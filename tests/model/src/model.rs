@@ -4,7 +4,7 @@ use crate::host::{Allocator, Host, OnHeap, Surroundings};
 use crate::locks::{self, Intruder};
 use crate::ops::{Ended, Import, Partner};
 use crate::shadow::{Kind, Shadow};
-use crate::{Calls, Cause, Failure, Intrusion, Op, Setup, StreamOp, Tables};
+use crate::{Calls, Cause, Failure, Intrusion, Op, Options, Setup, StreamOp, Tables};
 use pagequilt::config::Backing;
 use pagequilt::hal::{Device, ErrorKind, StreamHandle, Streams};
 use pagequilt::{Address, Config, Error, Result, TableName, Wait};
@@ -115,9 +115,9 @@ impl Model {
     pub(crate) fn step(&mut self, op: Op) {
         let before = self.holdings();
         match op {
-            Op::Allocate { stream, size } => self.allocate(stream, size, None),
+            Op::Allocate { stream, size } => self.allocate(stream, size, Options::default()),
             Op::AllocateWith { stream, size, options } => {
-                self.allocate(stream, size, Some(options));
+                self.allocate(stream, size, options);
             }
             Op::Free { block, by } => self.free(block, by),
             Op::Use { block, stream } => {

@@ -66,6 +66,7 @@ pub struct Options {
     pub pool: Option<u8>,
     pub tag: u8,
     pub patience: Patience,
+    pub sealed: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Arbitrary)]
@@ -92,6 +93,7 @@ pub enum StreamOp {
     Create,
     Register { foreign: bool, never_waited_for: bool },
     Retire(u8),
+    Abandon(u8),
     FinishAll,
 }
 
@@ -109,6 +111,7 @@ pub enum CareOp {
     /// The reclaim hook frees a block on each of its next calls.
     Hook(u8),
     History(bool),
+    DrainHistory,
     ResetStats,
     /// Asks what a stream can get at once, and takes the largest block.
     TakeAvailable(u8),

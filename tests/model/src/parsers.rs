@@ -77,7 +77,10 @@ pub fn snapshot(bytes: &[u8]) {
     }
     let mut pickle = Vec::new();
     snapshot.write(&mut pickle).expect("memory takes any write");
-    assert_eq!(read(&pickle[..]).ok(), Some(Input::Snapshot(snapshot)));
+    let Ok(Input::Snapshot(again)) = read(&pickle[..]) else { panic!("its own pickle is refused") };
+    assert_eq!((&again.segments, &again.settings), (&snapshot.segments, &snapshot.settings));
+    assert!(again.devices().into_iter().all(|it| again.history(it) == snapshot.history(it)));
+    assert_eq!(again.devices(), snapshot.devices());
 }
 
 /// A message or a ticket has one spelling, and a layout that is accepted lies inside its region.

@@ -79,8 +79,16 @@ impl Program {
     ///
     /// If the allocator does anything wrong.
     pub fn run(&self) -> usize {
+        self.run_auditing(1)
+    }
+
+    /// Walks all the books only once in `every` operations, which is much faster.
+    pub(crate) fn run_auditing(&self, every: usize) -> usize {
         let Some(mut model) = Model::new(&self.setup) else { return 0 };
-        self.ops.iter().for_each(|&op| model.step(op));
+        for ops in self.ops.chunks(every) {
+            ops.iter().for_each(|&op| model.step(op));
+            model.audit_books();
+        }
         model.finish(self.abrupt);
         self.ops.len()
     }
@@ -113,7 +121,11 @@ impl Program {
             reset!(profile, lag, address_seed, scarce_addresses, tables, total_bytes, granularity);
             reset!(config.backing, config.cross_stream, config.limit, config.slack, config.quantum);
             reset!(ranks, config.shareable, config.double_map, config.guard, config.max_split_size);
-            reset!(config.roundup_divisions, config.garbage_collection_threshold);
+            reset!(
+                config.small_pool_size,
+                config.roundup_divisions,
+                config.garbage_collection_threshold
+            );
             reset!(config.large_page_size, config.small_page_size, config.large_segment_size);
             if self == before {
                 return self;

@@ -46,6 +46,8 @@ pub struct Setup {
 
 impl Default for Setup {
     fn default() -> Self {
+        let mut config = Config::default();
+        config.small_pool_size = 0;
         Self {
             profile: Profile::Cuda,
             lag: Lag::Manual,
@@ -55,7 +57,7 @@ impl Default for Setup {
             scarce_addresses: false,
             ranks: false,
             tables: Tables::Roomy,
-            config: Config::default(),
+            config,
         }
     }
 }
@@ -73,6 +75,7 @@ impl<'a> Arbitrary<'a> for Setup {
         config.small_page_size = granularity << u.int_in_range(0..=1)?;
         config.large_page_size = config.small_page_size << u.int_in_range(0..=3)?;
         let total_bytes = config.large_page_size.max(MIB) * u.choose(&[32, 6, 12, 20])?;
+        config.small_pool_size = mostly(u, 2, 0, &[total_bytes / 8, total_bytes / 2, u64::MAX])?;
         let backings = [Backing::Paged, Backing::Plain, Backing::Ordered, Backing::Dedicated];
         config.backing = mostly(u, 3, Backing::Auto, &backings)?;
         config.backing = mostly(u, 16, config.backing, &[Backing::Custom(0)])?;
@@ -118,7 +121,7 @@ impl Setup {
     pub(crate) fn capacity(&self) -> Capacity {
         let mut tables = Capacity::for_budget(self.total_bytes, 0, 0);
         (tables.blocks, tables.mappings, tables.regions) = (4096, 2048, 512);
-        (tables.streams, tables.free_lists, tables.holds) = (64, 192, 1024);
+        (tables.streams, tables.free_lists, tables.holds) = (64, 320, 1024);
         (tables.pools, tables.history, tables.imports) = (32, 16, 32);
         let few = |count: u8, most: u32| u32::from(count) % (most + 1);
         match self.tables {

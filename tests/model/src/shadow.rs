@@ -68,6 +68,7 @@ pub(crate) struct Live {
     /// `None` for a block that a restore brought back.
     pub(crate) handle: Option<Block>,
     pub(crate) tag: Tag,
+    pub(crate) sealed: bool,
     /// What the capture under way fills it with.
     pub(crate) captured: Option<u32>,
 }
@@ -172,6 +173,10 @@ impl Shadow {
         pick(0..self.blocks.len(), nth)
     }
 
+    pub(crate) fn unsealed_block(&self, nth: u8) -> Option<Place> {
+        self.block(nth).filter(|&block| !self.blocks[block].sealed)
+    }
+
     pub(crate) fn pool(&self, nth: u8) -> Place {
         pick((0..self.pools.len()).filter(|&pool| self.references(pool) > 0), nth).unwrap_or(0)
     }
@@ -254,7 +259,14 @@ impl Shadow {
     }
 
     /// Takes a new block in, and fills it.
-    pub(crate) fn admit(&mut self, block: Block, stream: Place, pool: Place, tag: Tag) {
+    pub(crate) fn admit(
+        &mut self,
+        block: Block,
+        stream: Place,
+        pool: Place,
+        tag: Tag,
+        sealed: bool,
+    ) {
         let (address, len) = (block.address(), block.size());
         self.assert_vacant(address, len);
         assert!(address.0.is_multiple_of(self.scale[2]), "{address} is not on a quantum");
@@ -268,7 +280,7 @@ impl Shadow {
         let (word, captured) = (Some(word).filter(|_| filled && runs), Some(word));
         let data = Data { address, len, pool, stream, readers: Vec::new(), word };
         let captured = captured.filter(|_| filled && captures);
-        self.blocks.push(Live { data, handle: Some(block), tag, captured });
+        self.blocks.push(Live { data, handle: Some(block), tag, sealed, captured });
     }
 
     /// Queues a block's last work, and takes it out. The caller frees it.
@@ -310,7 +322,7 @@ impl Shadow {
         let Some(stream) = self.stream(nth) else { return };
         let request = Request::new(self.bytes(size), self.streams[stream].id).waiting(wait);
         if let Ok(block) = allocator.allocate_with(request) {
-            self.admit(block, stream, self.routed_pool(stream), Tag::NONE);
+            self.admit(block, stream, self.routed_pool(stream), Tag::NONE, false);
         }
     }
 

@@ -114,3 +114,11 @@ fn a_full_device_is_asked_again_once_smaller_pages_have_gone_back() {
     let everything = allocate(0, Size::Pages(5, -45));
     run(adjust, &[allocate(1, small), held, allocate(0, small), free(0), everything]);
 }
+
+#[test]
+fn a_request_that_may_not_wait_leaves_outgrown_pages_mapped_where_unmapping_stalls() {
+    let options = Options { patience: Patience::NoHostWait, ..Options::default() };
+    let hurried = AllocateWith { stream: 0, size: Size::Pages(2, 0), options };
+    let ops = [allocate(0, Size::Quarters(1)), free(0), Care(CareOp::Synchronize), hurried];
+    run(|setup| (setup.profile, setup.config.small_pool_size) = (Profile::Hip62, 16 * MIB), &ops);
+}

@@ -2,7 +2,7 @@
 
 use crate::model::Model;
 use crate::shadow::{Kind, Place};
-use crate::{FreeBy, Options, Patience, Size};
+use crate::{FreeBy, Options, Patience, Size, Tables};
 use pagequilt::config::CrossStream;
 use pagequilt::hal::Probe;
 use pagequilt::inspect::{BlockState, EventKind};
@@ -56,18 +56,16 @@ impl Model {
         assert!(now.untouchable >= before.untouchable, "a stream was waited for against its wish");
     }
 
-    pub(crate) fn allocate(&mut self, stream: u8, size: Size, options: Option<Options>) {
+    pub(crate) fn allocate(&mut self, stream: u8, size: Size, options: Options) {
         let Some(stream) = self.shadow.stream(stream) else { return };
-        let Options { alignment_log2, pool, tag, patience } = options.unwrap_or_default();
-        let wait = match patience {
+        let wait = match options.patience {
             Patience::Anything => Wait::Anything,
             Patience::NoHostWait => Wait::NoHostWait,
             Patience::CachedOnly => Wait::CachedOnly,
         };
-        let alignment = 1 << (alignment_log2.unwrap_or(0) % 24);
         let captured = self.shadow.capture_pool().filter(|_| self.shadow.is_capturing(stream));
-        let pool = captured.or(pool.map(|pool| self.shadow.pool(pool)));
-        self.request(stream, self.shadow.bytes(size), alignment, pool, tag % 8, wait);
+        let pool = captured.or(options.pool.map(|pool| self.shadow.pool(pool)));
+        self.request_with(stream, self.shadow.bytes(size), pool, wait, options);
     }
 
     /// Returns whether it got a block.
@@ -75,13 +73,24 @@ impl Model {
         &mut self,
         stream: Place,
         bytes: u64,
-        alignment: u64,
         pool: Option<Place>,
-        tag: u8,
         wait: Wait,
     ) -> bool {
-        let (id, tag) = (self.shadow.streams[stream].id, Tag(u64::from(tag) * 17));
+        self.request_with(stream, bytes, pool, wait, Options::default())
+    }
+
+    fn request_with(
+        &mut self,
+        stream: Place,
+        bytes: u64,
+        pool: Option<Place>,
+        wait: Wait,
+        Options { alignment_log2, tag, sealed, .. }: Options,
+    ) -> bool {
+        let (id, tag) = (self.shadow.streams[stream].id, Tag(u64::from(tag % 8) * 17));
+        let alignment = 1 << (alignment_log2.unwrap_or(0) % 24);
         let request = Request::new(bytes, id).aligned(alignment).tagged(tag).waiting(wait);
+        let request = if sealed { request.sealed() } else { request };
         let request = pool.map_or(request, |pool| request.in_pool(self.shadow.pools[pool].id));
         let pool = pool.unwrap_or(self.shadow.routed_pool(stream));
         if wait == Wait::NoHostWait {
@@ -102,7 +111,7 @@ impl Model {
                 assert_eq!(block.size(), bytes);
                 assert!(block.address().0.is_multiple_of(alignment), "{block:?} is misaligned");
                 self.expect_event(EventKind::Allocate, block.address(), bytes);
-                self.shadow.admit(block, stream, pool, tag);
+                self.shadow.admit(block, stream, pool, tag, sealed);
                 return true;
             }
             Err(Error::WouldBlock) if wait < Wait::Anything => {}
@@ -132,6 +141,7 @@ impl Model {
     pub(crate) fn free(&mut self, nth: u8, by: FreeBy) {
         let Some(block) = self.shadow.block(nth) else { return };
         let owner = self.shadow.blocks[block].data.stream;
+        let by = if self.shadow.blocks[block].sealed { self.free_sealed(block, by) } else { by };
         let last_user = match by {
             FreeBy::OwnStream => Some(owner).filter(|&it| !self.shadow.streams[it].retired),
             FreeBy::Stream(stream) => self.shadow.stream(stream),
@@ -159,12 +169,29 @@ impl Model {
         assert_ne!(state, Some(BlockState::Live), "the block is live after its free");
     }
 
+    /// Tries by address, and returns a route that works.
+    fn free_sealed(&mut self, block: Place, by: FreeBy) -> FreeBy {
+        let address = self.shadow.blocks[block].data.address;
+        match by {
+            FreeBy::Address => {
+                self.expect_error(self.allocator.free_address(address), Error::Sealed(address))
+            }
+            FreeBy::Lookup => {
+                self.expect_error(self.allocator.block_at(address), Error::Sealed(address))
+            }
+            // A failure would take the only handle with it.
+            FreeBy::Stream(_) if self.setup.tables != Tables::Roomy => {}
+            by => return by,
+        }
+        FreeBy::Handle
+    }
+
     fn free_on(&mut self, block: Place, stream: Place) {
         let id = self.shadow.streams[stream].id;
         let data = &self.shadow.blocks[block].data;
         let (address, owner, pool) = (data.address, data.stream, data.pool);
         // A stream that could not be recorded must not have read the block.
-        let roomy = self.setup.tables == crate::Tables::Roomy;
+        let roomy = self.setup.tables == Tables::Roomy;
         if roomy && data.word.is_some() && self.shadow.join_readers(owner, pool, stream) {
             self.shadow.blocks[block].data.readers.push(stream);
         }

@@ -36,6 +36,13 @@ impl Model {
                 self.allocator.record_history(on);
                 self.recording = on;
             }
+            CareOp::DrainHistory => {
+                let [mut recorded, mut drained, mut left] = [const { Vec::new() }; 3];
+                self.allocator.history(&mut recorded, &mut Vec::new());
+                self.allocator.drain_history(&mut drained);
+                self.allocator.drain_history(&mut left);
+                assert_eq!((drained, left), (recorded, Vec::new()));
+            }
             CareOp::ResetStats => {
                 self.allocator.reset_peak_stats();
                 self.allocator.reset_accumulated_stats();
@@ -81,7 +88,7 @@ impl Model {
             answer => {
                 let promised = self.accept(answer).is_some() && self.promises_hits(kind);
                 if let Some(stream) = self.shadow.stream(bytes as u8).filter(|_| promised) {
-                    let hit = self.request(stream, bytes, 1, Some(0), 0, Wait::CachedOnly);
+                    let hit = self.request(stream, bytes, Some(0), Wait::CachedOnly);
                     assert!(hit, "prewarmed memory is not cached");
                 }
             }
@@ -104,7 +111,7 @@ impl Model {
         let unrounded = self.setup.config.roundup_divisions[0] == 0;
         let allowed = (1..=self.limit.min(pool.limit)).contains(&available.largest_block);
         if allowed && unrounded && self.promises_hits(pool.kind) {
-            let hit = self.request(stream, available.largest_block, 1, None, 0, Wait::CachedOnly);
+            let hit = self.request(stream, available.largest_block, None, Wait::CachedOnly);
             assert!(hit, "{available:?} could not be had");
         }
     }

@@ -120,6 +120,16 @@ impl Model {
     fn restore(&mut self, pool: Place) {
         let slot = &self.shadow.pools[pool];
         let (id, mut wanted) = (slot.id, slot.checkpoint.clone().unwrap_or_default());
+        if let [first, ..] = wanted[..]
+            && !slot.paused
+            && !self.shadow.is_leased(pool)
+        {
+            let twice = self.allocator.restore(id, &mut [first, first]);
+            assert!(
+                matches!(twice, Err(Error::BadCheckpoint(_) | Error::TableFull(_))),
+                "{twice:?}"
+            );
+        }
         let answer = self.allocator.restore(id, &mut wanted);
         if slot.paused {
             return self.expect_error(answer, Error::PoolPaused);
@@ -130,18 +140,31 @@ impl Model {
         if self.shadow.is_leased(pool) {
             return self.expect_error(answer, Error::PoolBusy);
         }
-        if self.accept(answer).is_none() {
+        let is_sealed = |at| self.shadow.blocks.iter().any(|it| it.sealed && it.data.address == at);
+        if matches!(answer, Err(Error::Sealed(at)) if is_sealed(at))
+            || self.accept(answer).is_none()
+        {
             return;
         }
-        let blocks = std::mem::take(&mut self.shadow.blocks);
-        self.shadow.blocks = blocks.into_iter().filter(|block| block.data.pool != pool).collect();
+        self.shadow.blocks.retain(|block| block.data.pool != pool || block.sealed);
         for info in wanted {
             let (address, len, tag) = (info.address, info.requested, info.tag);
+            if let Some(kept) = self.shadow.blocks.iter_mut().find(|it| it.data.address == address)
+            {
+                kept.tag = tag;
+                continue;
+            }
             self.shadow.assert_vacant(address, len);
             let stream = self.shadow.streams.iter().position(|it| Some(it.id) == info.stream);
             let (stream, readers) = (stream.unwrap_or(0), Vec::new());
             let data = Data { address, len, pool, stream, readers, word: None };
-            self.shadow.blocks.push(Live { data, handle: None, tag, captured: None });
+            self.shadow.blocks.push(Live {
+                data,
+                handle: None,
+                tag,
+                sealed: false,
+                captured: None,
+            });
         }
     }
 }

@@ -58,8 +58,7 @@ impl Model {
                 self.expect_error(answer, Error::BadAlignment(alignment));
             }
             Misuse::HugeRequest(shift) => {
-                let served =
-                    self.request(place, u64::MAX >> (shift % 24), 1, None, 0, Wait::Anything);
+                let served = self.request(place, u64::MAX >> (shift % 24), None, Wait::Anything);
                 assert!(!served, "more than the device has was served");
             }
             Misuse::OutOfBounds { block, offset } => {
@@ -82,7 +81,10 @@ impl Model {
     }
 
     fn data(&self, nth: u8) -> Option<Data> {
-        Some(Data { readers: Vec::new(), ..self.shadow.blocks[self.shadow.block(nth)?].data })
+        Some(Data {
+            readers: Vec::new(),
+            ..self.shadow.blocks[self.shadow.unsealed_block(nth)?].data
+        })
     }
 
     fn use_stale_handles(&mut self, nth: u8, stream: StreamId) {
@@ -90,7 +92,7 @@ impl Model {
         let [first, second] = [(); 2].map(|()| self.handle_at(address));
         self.free(nth, FreeBy::Address);
         // The next block is likely to get the same address and slot.
-        self.request(self.shadow.stream(0).unwrap_or(0), len, 1, None, 0, Wait::CachedOnly);
+        self.request(self.shadow.stream(0).unwrap_or(0), len, None, Wait::CachedOnly);
         self.expect_error(
             self.allocator.record_stream(&first, stream),
             Error::StaleHandle(address),
@@ -116,7 +118,7 @@ impl Model {
         let setup = Setup { tables: crate::Tables::All(2), ..Setup::default() };
         let mut other = Model::new(&setup).expect("the usual setup works");
         let stream = other.shadow.streams[0].id;
-        other.request(0, 1, 1, None, 0, Wait::Anything);
+        other.request(0, 1, None, Wait::Anything);
         let block = other.handle_at(other.shadow.blocks[0].data.address);
         let expected = Error::ForeignBlock(block.address());
         self.expect_error(self.allocator.free(block), expected);

@@ -130,7 +130,7 @@ impl Model {
         else {
             return;
         };
-        if self.request(stream, self.shadow.bytes(size), 1, Some(pool), 0, Wait::Anything) {
+        if self.request(stream, self.shadow.bytes(size), Some(pool), Wait::Anything) {
             let block = self.shadow.blocks.last().and_then(|block| block.handle.as_ref());
             let answer = self.allocator.export(block.expect("it was just allocated"));
             self.accept(answer).into_iter().for_each(|exported| self.add_export(exported));
@@ -168,7 +168,7 @@ impl Model {
     }
 
     fn lease(&mut self, nth: u8) {
-        let Some(block) = self.shadow.block(nth) else { return };
+        let Some(block) = self.shadow.unsealed_block(nth) else { return };
         let Data { address, pool, .. } = self.shadow.blocks[block].data;
         let handle = self.handle_at(address);
         if !self.shadow.pools[pool].shareable {

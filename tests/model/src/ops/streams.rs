@@ -32,6 +32,15 @@ impl Model {
                     self.shadow.streams[stream].retired = self.accept(answer).is_some();
                 }
             }
+            StreamOp::Abandon(nth) => {
+                let open = self.shadow.stream(nth).filter(|&stream| self.shadow.is_open(stream));
+                let Some(stream) = open else { return };
+                let (id, calls) = (self.shadow.streams[stream].id, self.device.total_calls());
+                self.call(|allocator| allocator.abandon_stream(id)).expect("it is registered");
+                assert_eq!(self.device.total_calls(), calls + 1, "only its handle is given up");
+                let stream = &mut self.shadow.streams[stream];
+                (stream.retired, stream.foreign) = (true, true);
+            }
             StreamOp::FinishAll => self.device.finish_all(),
         }
     }
