@@ -38,7 +38,7 @@ impl<P: Platform> Allocator<P> {
 
     #[inline(never)]
     fn allocate_slowly(&self, request: &Request) -> Result<Block> {
-        match self.books.with(|heap| heap.serve_request(request))? {
+        match self.heap(|heap| heap.serve_request(request))? {
             Some(block) => Ok(block),
             None => self.obtain(Target::Request(request), request.wait)?.ok_or(Error::WouldBlock),
         }

@@ -3,7 +3,7 @@
 use super::Allocator;
 use crate::books::{Handover, StreamIx};
 use crate::inspect::{BlockInfo, BlockState};
-use crate::platform::{Lock, Platform};
+use crate::platform::Platform;
 use crate::{CaptureId, PoolId, Result};
 
 impl<P: Platform> Allocator<P> {
@@ -21,7 +21,7 @@ impl<P: Platform> Allocator<P> {
             work.heap(|heap| heap.begin_capture(pool))
         })?;
         // No more such calls start, but one that another thread has begun would break the capture.
-        while self.books.with(|heap| heap.syncs_under_way + heap.frees_under_way > 0) {
+        while self.heap(|heap| heap.syncs_under_way + heap.frees_under_way > 0) {
             self.platform.relax();
         }
         Ok(capture)
@@ -41,7 +41,7 @@ impl<P: Platform> Allocator<P> {
     /// Appends a pool's live blocks, growable buffers aside, to `checkpoint`. The fast lock is held
     /// meanwhile.
     pub fn checkpoint(&self, pool: PoolId, checkpoint: &mut impl Extend<BlockInfo>) -> Result<()> {
-        self.books.with(|heap| {
+        self.heap(|heap| {
             heap.private_pool(pool)?;
             let blocks = heap.all_blocks().filter(|&block| !heap.is_growable(block));
             let infos = blocks.map(|block| heap.describe(block));

@@ -1,7 +1,7 @@
 //! Buffers that grow and shrink at a fixed address.
 
 use super::Allocator;
-use crate::platform::{Lock, Platform};
+use crate::platform::Platform;
 use crate::work::Target;
 use crate::{Address, Error, GrowableId, GrowableOptions, Result, Span, StreamId, Wait};
 
@@ -17,7 +17,7 @@ impl<P: Platform> Allocator<P> {
 
     /// The buffer's address and length.
     pub fn growable_span(&self, buffer: GrowableId) -> Result<Span> {
-        self.books.with(|heap| {
+        self.heap(|heap| {
             let region = &heap.regions[heap.growable(buffer)?];
             Ok(Span { address: Address(region.start), size: region.extent })
         })
@@ -42,7 +42,7 @@ impl<P: Platform> Allocator<P> {
         };
         // Another thread's failure or shrink can take pages away again, so look until all are there.
         let grow = || {
-            while let Some(first) = self.books.with(lengthen)? {
+            while let Some(first) = self.heap(lengthen)? {
                 for &(buffer, len) in &group[first..] {
                     self.obtain(Target::Extend(buffer, len), Wait::Anything)?;
                 }
@@ -70,7 +70,7 @@ impl<P: Platform> Allocator<P> {
 
     /// [`record_stream`](Self::record_stream) for a buffer. It lasts until the buffer is empty.
     pub fn record_growable_stream(&self, buffer: GrowableId, stream: StreamId) -> Result<()> {
-        self.books.with(|heap| {
+        self.heap(|heap| {
             let (region, stream) = (heap.growable(buffer)?, heap.stream(stream)?);
             heap.mapped_part(region).map_or(Ok(()), |block| heap.record_use(block, stream))
         })

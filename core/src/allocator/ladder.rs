@@ -4,7 +4,7 @@
 use super::Allocator;
 use crate::books::Handover;
 use crate::hal::ErrorKind;
-use crate::platform::{Lock, Platform};
+use crate::platform::Platform;
 use crate::work::{Attempt, CustomSegment, Shortage, Step, Target};
 use crate::{Block, Error, Result, Wait};
 
@@ -37,7 +37,7 @@ impl<P: Platform> Allocator<P> {
                 Step::TakeSegment(segment) => self.take_segment(segment, &mut attempt)?,
                 Step::Collect(scope, bytes) if wait == Wait::Anything => {
                     let released = self.release(scope, bytes, false).unwrap_or(0);
-                    self.books.with(|heap| heap.policy.released_early += released);
+                    self.heap(|heap| heap.policy.released_early += released);
                 }
                 Step::Collect(..) => {}
                 Step::Short(_) if wait < Wait::Anything => return Err(Error::WouldBlock),
@@ -54,7 +54,7 @@ impl<P: Platform> Allocator<P> {
     fn take_segment(&self, segment: CustomSegment, attempt: &mut Attempt) -> Result<()> {
         match self.platform.allocate_custom(segment.key, segment.bytes, segment.stream) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                attempt.note_refusal(self.books.with(|heap| heap.tally.reserved()), segment.bytes);
+                attempt.note_refusal(self.heap(|heap| heap.tally.reserved()), segment.bytes);
             }
             answer => attempt.custom = Some((segment, self.heed(answer)?)),
         }
@@ -68,12 +68,12 @@ impl<P: Platform> Allocator<P> {
         }
         if climb.next_laggard != u32::MAX {
             if self.wait_for_next(shortage.stream, &mut climb.next_laggard)? {
-                self.books.with(|heap| heap.tally.counts.host_waits += 1);
+                self.heap(|heap| heap.tally.counts.host_waits += 1);
                 climb.waited = true;
                 return Ok(true);
             }
             if self.synchronize_if_needed()? {
-                self.books.with(|heap| heap.tally.counts.host_waits += 1);
+                self.heap(|heap| heap.tally.counts.host_waits += 1);
             }
             self.work(|work| work.catch_up(shortage.stream, Handover::Full))?;
             climb.rounds += 1;
@@ -89,9 +89,7 @@ impl<P: Platform> Allocator<P> {
         let Shortage { requested, stream, pool, .. } = *shortage;
         match shortage.table {
             Some(table) => Error::TableFull(table),
-            None => {
-                self.books.with(|heap| heap.out_of_memory(requested, stream, pool, device_full))
-            }
+            None => self.heap(|heap| heap.out_of_memory(requested, stream, pool, device_full)),
         }
     }
 }

@@ -104,6 +104,10 @@ impl<P: Platform> Allocator<P> {
         self.shop.try_with(|shop| action(&mut Work { device, books, shop }))
     }
 
+    fn heap<R>(&self, action: impl FnOnce(&mut Heap<P::Storage>) -> R) -> R {
+        work::look::<P, R>(&self.books, action)
+    }
+
     fn heed<T>(&self, answer: hal::Result<T>) -> Result<T> {
         work::heed::<P, T>(&self.books, answer)
     }
@@ -166,8 +170,7 @@ fn add_arena<S: crate::platform::Storage>(
 
 impl<P: Platform> Drop for Allocator<P> {
     fn drop(&mut self) {
-        let holds_memory =
-            self.books.with(|heap| heap.blocks.in_use() > 0 || heap.tally.reserved() > 0);
+        let holds_memory = self.heap(|heap| heap.blocks.in_use() > 0 || heap.tally.reserved() > 0);
         let quiet = twice(|| match self.device().streams().synchronize_device() {
             Err(error) if error.kind() != ErrorKind::DeviceLost => Err(error.into()),
             _ => Ok(()),
@@ -175,8 +178,8 @@ impl<P: Platform> Drop for Allocator<P> {
         // If work may still be running, leaking is safer than unmapping under it.
         if quiet.is_ok() || !holds_memory {
             self.work(|work| work.tear_down());
-            for region in self.books.with(|heap| heap.regions.indices()) {
-                let (slot, pool) = self.books.with(|heap| {
+            for region in self.heap(|heap| heap.regions.indices()) {
+                let (slot, pool) = self.heap(|heap| {
                     let slot = heap.regions[region];
                     (slot, heap.pools[heap.zones[slot.zone].pool])
                 });

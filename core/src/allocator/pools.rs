@@ -2,18 +2,18 @@
 
 use super::{Allocator, add_pool};
 use crate::books::PoolIx;
-use crate::platform::{Lock, Platform};
+use crate::platform::Platform;
 use crate::{Error, PoolId, PoolOptions, Result, RouteId, StreamId};
 
 impl<P: Platform> Allocator<P> {
     /// The pool that serves requests that are not routed elsewhere.
     pub fn default_pool(&self) -> PoolId {
-        self.books.with(|heap| heap.pool_id(PoolIx::DEFAULT))
+        self.heap(|heap| heap.pool_id(PoolIx::DEFAULT))
     }
 
     /// Creates a pool with one reference.
     pub fn create_pool(&self, options: PoolOptions) -> Result<PoolId> {
-        if self.books.with(|heap| heap.draining && heap.pools.available() == 0) {
+        if self.heap(|heap| heap.draining && heap.pools.available() == 0) {
             self.poll()?;
         }
         self.work(|work| {
@@ -25,7 +25,7 @@ impl<P: Platform> Allocator<P> {
 
     /// Adds a reference to a pool that still has one.
     pub fn retain_pool(&self, pool: PoolId) -> Result<()> {
-        self.books.with(|heap| heap.private_pool(pool).map(|pool| heap.add_reference(pool)))
+        self.heap(|heap| heap.private_pool(pool).map(|pool| heap.add_reference(pool)))
     }
 
     /// Drops a reference. After the last, the pool's blocks stay live, and its memory goes back as
@@ -46,7 +46,7 @@ impl<P: Platform> Allocator<P> {
     /// Sends requests on `stream`, or on every stream, to `pool` until the route is ended. Routes
     /// nest: the newest that covers a stream wins. A route keeps its pool from being released.
     pub fn begin_route(&self, pool: PoolId, stream: Option<StreamId>) -> Result<RouteId> {
-        self.books.with(|heap| heap.begin_route(pool, stream))
+        self.heap(|heap| heap.begin_route(pool, stream))
     }
 
     /// Ends a route. Routes may end in any order.

@@ -4,7 +4,7 @@ use super::Allocator;
 use crate::books::{Handover, Kind, Phase, Scope, StreamIx};
 use crate::config::Limit;
 use crate::hal::Device;
-use crate::platform::{Lock, Platform};
+use crate::platform::Platform;
 use crate::work::Target;
 use crate::{Address, Error, Feature, Result, Wait};
 
@@ -15,7 +15,7 @@ impl<P: Platform> Allocator<P> {
     /// with available to all, unmaps old addresses and drains released pools. It does not wait for
     /// queued work, so a background thread can call it often.
     pub fn poll(&self) -> Result<()> {
-        self.books.with(|heap| heap.usable())?;
+        self.heap(|heap| heap.usable())?;
         self.work(|work| work.catch_up(StreamIx::NIL, NOBODY))?;
         self.drain(&[Kind::Custom, Kind::Arena])
     }
@@ -24,13 +24,13 @@ impl<P: Platform> Allocator<P> {
     /// the [floor](Self::set_floor). Returns how many bytes went back. During a capture it waits
     /// for nothing.
     pub fn trim(&self) -> Result<u64> {
-        let before = self.books.with(|heap| heap.usable().map(|()| heap.tally.reserved()))?;
+        let before = self.heap(|heap| heap.usable().map(|()| heap.tally.reserved()))?;
         self.work(|work| work.return_blocks(StreamIx::NIL))?;
         self.wait_for_streams()?;
         self.synchronize_if_needed()?;
         self.work(|work| work.catch_up(StreamIx::NIL, Handover::Full))?;
         self.drain(&[Kind::Plain, Kind::Custom, Kind::Arena])?;
-        let spare = self.books.with(|heap| heap.tally.reserved().saturating_sub(heap.policy.floor));
+        let spare = self.heap(|heap| heap.tally.reserved().saturating_sub(heap.policy.floor));
         self.release(Scope::All, spare, true)?;
         self.work(|work| {
             for pool in work.heap(|heap| heap.pools.indices()) {
@@ -40,12 +40,12 @@ impl<P: Platform> Allocator<P> {
             }
             work.release_leftovers()
         })?;
-        Ok(before.saturating_sub(self.books.with(|heap| heap.tally.reserved())))
+        Ok(before.saturating_sub(self.heap(|heap| heap.tally.reserved())))
     }
 
     /// Waits for the whole device, and makes all free memory available to every stream.
     pub fn synchronize(&self) -> Result<()> {
-        self.books.with(|heap| heap.usable())?;
+        self.heap(|heap| heap.usable())?;
         self.synchronize_device()?;
         self.work(|work| work.catch_up(StreamIx::NIL, Handover::Full))?;
         self.drain(&[Kind::Plain, Kind::Custom, Kind::Arena])
@@ -60,7 +60,7 @@ impl<P: Platform> Allocator<P> {
 
     /// Sets how much [`trim`](Self::trim) leaves reserved.
     pub fn set_floor(&self, bytes: u64) {
-        self.books.with(|heap| heap.policy.floor = bytes);
+        self.heap(|heap| heap.policy.floor = bytes);
     }
 
     /// Changes the limit, and releases idle memory above it. Live blocks above it stay, and nothing
@@ -110,7 +110,7 @@ impl<P: Platform> Allocator<P> {
     /// Holds no lock across the call: a driver's free may wait for the whole device, and the
     /// embedder's may do anything.
     fn return_segment(&self, kind: Kind, scope: Scope, most: u64) -> Result<Option<u64>> {
-        let idle = self.books.with(|heap| {
+        let idle = self.heap(|heap| {
             let allowed = kind != Kind::Plain || !heap.is_capturing();
             allowed.then(|| heap.claim_idle_segment(kind, scope, most)).flatten()
         });
@@ -124,7 +124,7 @@ impl<P: Platform> Allocator<P> {
             }
             _ => Ok(true),
         };
-        self.books.with(|heap| match freed {
+        self.heap(|heap| match freed {
             Ok(true) => heap.remove_region(idle.region),
             _ => heap.unclaim(heap.regions[idle.region].first),
         });
@@ -143,13 +143,13 @@ impl<P: Platform> Allocator<P> {
             return Ok(false);
         }
         let freed = self.heed(plain.free(at, bytes));
-        self.books.with(|heap| heap.frees_under_way -= 1);
+        self.heap(|heap| heap.frees_under_way -= 1);
         freed.map(|()| true)
     }
 
     /// Gives back the idle segments of released pools.
     pub(super) fn drain(&self, kinds: &[Kind]) -> Result<()> {
-        if self.books.with(|heap| heap.draining) {
+        if self.heap(|heap| heap.draining) {
             for &kind in kinds {
                 while self.return_segment(kind, Scope::ReleasedPools, u64::MAX)?.is_some() {}
             }
@@ -176,7 +176,7 @@ impl<P: Platform> Allocator<P> {
 
     /// Waits for the whole device if only that can free some memory, and nothing forbids it.
     pub(super) fn synchronize_if_needed(&self) -> Result<bool> {
-        let needed = self.books.with(|heap| {
+        let needed = self.heap(|heap| {
             heap.needs_synchronize() && !heap.streams.iter().any(|(_, slot)| slot.never_waited_for)
         });
         match needed.then(|| self.synchronize_device()) {

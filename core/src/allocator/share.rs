@@ -2,7 +2,7 @@
 
 use super::Allocator;
 use crate::hal::{Device, OsHandle};
-use crate::platform::{Lock, Platform};
+use crate::platform::Platform;
 use crate::share::{Exported, ImportId, ImportStatus, Layout, LeaseId};
 use crate::{Block, Error, Feature, PoolId, Result, StreamId};
 
@@ -32,25 +32,25 @@ impl<P: Platform> Allocator<P> {
     /// Keeps a block's memory in place for work that the allocator cannot see. If the block is
     /// freed, it is pending until all its leases have ended. Its pool cannot be paused meanwhile.
     pub fn lease(&self, block: &Block) -> Result<LeaseId> {
-        self.books.with(|heap| heap.add_lease(heap.block_or_error(block)?))
+        self.heap(|heap| heap.add_lease(heap.block_or_error(block)?))
     }
 
     /// Ends a lease, once the work that it stood for has ended. For an export, that is when every
     /// importer has released the block or died.
     pub fn end_lease(&self, lease: LeaseId) -> Result<()> {
-        self.books.with(|heap| heap.end_lease(lease))
+        self.heap(|heap| heap.end_lease(lease))
     }
 
     /// Leases a block of a [shareable](crate::PoolOptions::shareable) pool, and says where it lies.
     /// An importer maps whole pages, so it can reach the pool's other blocks in them too.
     pub fn export(&self, block: &Block) -> Result<Exported> {
-        self.books.with(|heap| heap.export(heap.block_or_error(block)?))
+        self.heap(|heap| heap.export(heap.block_or_error(block)?))
     }
 
     /// Exports every block that is live in a pool now, growable buffers aside, and appends them to
     /// `exports`. All or nothing. The fast lock is held meanwhile.
     pub fn export_pool(&self, pool: PoolId, exports: &mut impl Extend<Exported>) -> Result<()> {
-        self.books.with(|heap| heap.export_pool(heap.pool(pool)?, exports))
+        self.heap(|heap| heap.export_pool(heap.pool(pool)?, exports))
     }
 
     /// Opens a descriptor, which the caller closes, for one of an export's [pages](Layout::pages).

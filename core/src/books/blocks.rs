@@ -30,6 +30,8 @@ pub(crate) enum State {
     /// Its pages have left, but may still be mapped here: a hole once its epoch has finished and
     /// they are unmapped.
     Stale = 8,
+    /// Free, but not yet merged and shelved.
+    Recent = 9,
 }
 
 impl State {

@@ -125,6 +125,7 @@ impl<S: Storage> Heap<S> {
         let shelved: usize = shelves.map(|(shelf, _)| self.smallest_first(shelf, 0).count()).sum();
         ensure(shelved == count(State::Free) + count(State::Hole), "free blocks are shelved")?;
         ensure(self.list(self.stale).count() == count(State::Stale), "old addresses are listed")?;
+        ensure(self.count_recent() == count(State::Recent), "unmerged blocks are listed")?;
         let returning = self.list(self.returning).count();
         ensure(returning == count(State::Returning), "returning blocks are listed")?;
         let in_use = self.blocks.in_use() as usize;

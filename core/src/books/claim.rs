@@ -147,6 +147,12 @@ impl<S: Storage> Heap<S> {
             && self.zones[need.zone].class != GROWABLE
     }
 
+    /// Whether pages that left these addresses could later move back to them.
+    pub(crate) fn pages_may_return(&self, block: BlockIx) -> bool {
+        let zone = &self.zones[self.zone_of(block)];
+        zone.class != GROWABLE && self.pools[zone.pool].lends_pages()
+    }
+
     fn claim_donor(&mut self, claim: &mut Claim, block: BlockIx, most: u64) {
         let page_size = self.regions[self.blocks[block].region].page_size;
         let idle = self.whole_pages(block);

@@ -48,9 +48,14 @@ impl<S: Storage> Heap<S> {
         if slot.special {
             return self.free_special(block);
         }
-        slot.state = State::Free;
-        slot.mark = self.streams[self.shelves[slot.shelf].owner].note_free();
-        self.merge_and_shelve(block);
+        let shelf = &self.shelves[slot.shelf];
+        slot.mark = self.streams[shelf.owner].note_free();
+        if slot.size <= shelf.recent_limit {
+            self.push_recent(block);
+        } else {
+            slot.state = State::Free;
+            self.merge_and_shelve(block);
+        }
         Aftercare::None
     }
 

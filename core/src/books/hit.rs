@@ -38,6 +38,18 @@ impl<S: Storage> Heap<S> {
         }
         let size = ((request.bytes - 1) | (self.policy.quantum - 1)) + 1;
         let home = stream.route[self.policy.class_of(size)];
+        let block = match self.pop_recent(home, size) {
+            Some(block) => block,
+            None => self.cut(home, size)?,
+        };
+        let handle = self.hand_out(block, home, request.bytes, request.tag);
+        self.blocks[block].set_sealed(request.sealed);
+        Some(handle)
+    }
+
+    /// Takes exactly `size` from a stream's shelf, or else from the common one.
+    #[inline(always)]
+    fn cut(&mut self, home: ShelfIx, size: u64) -> Option<BlockIx> {
         let block = match self.find(home, size) {
             Some(block) => block,
             None if self.contention > 0 => return None,
@@ -48,9 +60,7 @@ impl<S: Storage> Heap<S> {
             let rest = self.split(block, size);
             self.shelve(rest);
         }
-        let handle = self.hand_out(block, home, request.bytes, request.tag);
-        self.blocks[block].set_sealed(request.sealed);
-        Some(handle)
+        Some(block)
     }
 
     /// Makes a block that is on no list live. When it is freed it goes to `home`.

@@ -23,6 +23,7 @@ mod lookup;
 mod pins;
 mod policy;
 mod pools;
+mod recent;
 mod regions;
 mod report;
 mod routes;
@@ -72,6 +73,7 @@ pub(crate) struct Heap<S: Storage> {
     index: lookup::AddressIndex<S>,
     pub(crate) history: history::History<S>,
     stamp: u32,
+    recent: recent::Recent,
     pub(crate) holds: Table<S, HoldSlot>,
     pub(crate) pools: Table<S, PoolSlot>,
     pub(crate) zones: Table<S, ZoneSlot>,
@@ -118,6 +120,7 @@ impl<S: Storage> Heap<S> {
             routes: routes::Routes::default(),
             pins: pins::Pins::default(),
             contention: 0,
+            recent: recent::Recent::default(),
             stale: BlockIx::NIL,
             returning: BlockIx::NIL,
             draining: false,

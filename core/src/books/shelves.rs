@@ -26,6 +26,8 @@ pub(crate) const fn bin_of(size: u64) -> usize {
 pub(crate) struct ShelfSlot {
     /// Bytes in the live blocks that come back here.
     pub(crate) live_bytes: u64,
+    /// Freed blocks up to this size stay unmerged for a while.
+    pub(crate) recent_limit: u64,
     /// How many such blocks there are.
     pub(crate) live: u32,
     /// `NIL` on a common shelf, and once the owner has retired and drained.

@@ -218,7 +218,11 @@ impl<S: Storage> Heap<S> {
     /// Whether some memory is in use by work that only a device synchronisation can vouch for.
     pub(crate) fn needs_synchronize(&self) -> bool {
         let mut streams = self.streams.iter();
-        self.awaits_replays() || streams.any(|(_, slot)| slot.foreign && slot.needs_fence())
+        // The driver's pool trims only what a synchronisation has shown to be free.
+        let in_driver_pool = self.tally.ordered_reserved > self.in_ordered_blocks();
+        in_driver_pool
+            || self.awaits_replays()
+            || streams.any(|(_, slot)| slot.foreign && slot.needs_fence())
     }
 
     /// All work on what the stream freed up to `epoch` has ended.

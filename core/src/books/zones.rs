@@ -97,6 +97,7 @@ impl<S: Storage> Heap<S> {
         let index = self.shelves.take();
         let mut shelf = ShelfSlot::zeroed();
         (shelf.zone, shelf.owner, shelf.common) = (zone, owner, self.zones[zone].common);
+        shelf.recent_limit = Self::recent_limit(self.pools[self.zones[zone].pool].pinned);
         shelf.first_head = (index.0 - 1) * self.bins;
         self.shelves[index] = shelf;
         index

@@ -63,7 +63,7 @@ pub struct SpinLock<T, R = Spin>(SpinMutex<T>, PhantomData<fn() -> R>);
 
 impl<T, R: Relax> SpinLock<T, R> {
     const FIRST_PAUSE: u32 = 4;
-    const LONGEST_PAUSE: u32 = 512;
+    const LONGEST_PAUSE: u32 = 4096;
 
     #[cold]
     fn contend(&self) -> SpinMutexGuard<'_, T> {
@@ -76,7 +76,7 @@ impl<T, R: Relax> SpinLock<T, R> {
                 return guard;
             }
             if pause < Self::LONGEST_PAUSE {
-                pause *= 2;
+                pause *= 4;
             } else {
                 R::relax();
             }

@@ -94,7 +94,7 @@ impl<P: Platform> Work<'_, P> {
 
     /// Does all the deferred work that needs no waiting.
     pub(crate) fn catch_up(&mut self, caller: StreamIx, occasion: Handover) -> Result<()> {
-        self.take_stock(caller, occasion).map(|()| self.unmap_finished())
+        self.take_stock(caller, occasion).map(|()| self.unmap_finished(false))
     }
 
     /// The part of catching up that unmaps nothing, and so stalls on no driver.
@@ -115,11 +115,14 @@ impl<P: Platform> Work<'_, P> {
         Ok(())
     }
 
-    pub(crate) fn unmap_finished(&mut self) {
+    pub(crate) fn unmap_finished(&mut self, keep_spares: bool) {
         if self.heap(|heap| heap.draining) {
             self.drain_released_pools();
         }
-        let _ = self.sweep();
+        let _ = self.sweep_keeping_spares(keep_spares);
+        if !keep_spares {
+            let _ = self.drop_spares(0..u64::MAX);
+        }
     }
 
     /// Makes the requester wait on the device for the next stream, from `cursor` on, that has

@@ -10,6 +10,18 @@ use core::iter::successors;
 
 index!(MappingIx);
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Zeroable, NoUninit, CheckedBitPattern)]
+#[repr(u8)]
+pub(crate) enum Role {
+    /// Access has not been granted.
+    Closed = 0,
+    Open = 1,
+    /// Open, in a donor of the miss under way, and not yet given a new address.
+    Offered = 2,
+    /// Open, in a hole: kept in case the page comes back.
+    Spare = 3,
+}
+
 #[derive(Clone, Copy, Debug, Zeroable, NoUninit, CheckedBitPattern)]
 #[repr(C)]
 pub(crate) struct MappingSlot {
@@ -32,9 +44,11 @@ pub(crate) struct MappingSlot {
     pub(crate) imported: bool,
     /// If imported: how many imports lie in it.
     pub(crate) users: u32,
+    pub(crate) role: Role,
+    padding: [u8; 7],
 }
 
-static_assertions::assert_eq_size!(MappingSlot, [u8; 48]);
+static_assertions::assert_eq_size!(MappingSlot, [u8; 56]);
 entry!(MappingSlot, MappingIx, Mappings, chain);
 
 impl MappingSlot {
@@ -48,11 +62,12 @@ pub(crate) struct Mappings<S: Storage> {
     /// Slots beyond the first of each page: the old addresses of pages that moved.
     aliases: u32,
     unmapped: u32,
+    spares: u32,
 }
 
 impl<S: Storage> Mappings<S> {
     pub(crate) fn new(storage: &mut S, capacity: u32) -> Result<Self> {
-        Ok(Self { table: Table::new(storage, capacity)?, aliases: 0, unmapped: 0 })
+        Ok(Self { table: Table::new(storage, capacity)?, aliases: 0, unmapped: 0, spares: 0 })
     }
 
     /// Neighbouring pages get neighbouring buckets, so that little of a big table is ever touched.
@@ -110,6 +125,7 @@ impl<S: Storage> Mappings<S> {
     }
 
     pub(crate) fn note_unmapped(&mut self, at: MappingIx) {
+        self.set_role(at, Role::Closed);
         let slot = self.table[at];
         let bucket = self.bucket(slot.address, slot.bytes);
         let previous = self.chain(bucket).find(|&other| self.table[other].chain == at);
@@ -119,6 +135,33 @@ impl<S: Storage> Mappings<S> {
         }
         (self.table[at].mapped, self.table[at].doubtful) = (false, false);
         self.unmapped += 1;
+    }
+
+    pub(crate) fn set_role(&mut self, at: MappingIx, role: Role) {
+        let old = core::mem::replace(&mut self.table[at].role, role);
+        self.spares = self.spares + u32::from(role == Role::Spare) - u32::from(old == Role::Spare);
+    }
+
+    pub(crate) fn spares(&self) -> u32 {
+        self.spares
+    }
+
+    /// Spares may be twice as many as the pages, and only where the table has room to waste.
+    pub(crate) fn has_room_for_spares(&self, count: u64) -> bool {
+        let pages = self.table.in_use() - self.aliases;
+        u64::from(self.spares) + count <= 2 * u64::from(pages)
+            && self.table.in_use() <= self.table.capacity() / 4
+    }
+
+    /// The page's other mappings.
+    pub(crate) fn aliases_of(&self, at: MappingIx) -> impl Iterator<Item = MappingIx> {
+        let next = |&alias: &MappingIx| Some(self.table[alias].next_alias);
+        successors(next(&at), next).take_while(move |&alias| alias != at)
+    }
+
+    /// Whether a mapping other than this one, and other than a spare, keeps the page.
+    pub(crate) fn is_kept_elsewhere(&self, at: MappingIx) -> bool {
+        self.aliases_of(at).any(|alias| self.table[alias].role != Role::Spare)
     }
 
     pub(crate) fn has_aliases(&self, at: MappingIx) -> bool {
@@ -142,10 +185,7 @@ impl<S: Storage> Mappings<S> {
 
     /// The bytes of all pages that were created here, each counted once.
     pub(crate) fn created_bytes(&self) -> u64 {
-        let lowest_of_its_ring = |at: MappingIx| {
-            let next = |&alias: &MappingIx| Some(self.table[alias].next_alias);
-            successors(next(&at), next).take_while(|&alias| alias != at).all(|alias| alias.0 > at.0)
-        };
+        let lowest_of_its_ring = |at: MappingIx| self.aliases_of(at).all(|alias| alias.0 > at.0);
         let own = self.table.iter().filter(|(_, slot)| slot.bytes > 0 && !slot.imported);
         own.filter(|&(at, _)| lowest_of_its_ring(at)).map(|(_, slot)| slot.bytes).sum()
     }

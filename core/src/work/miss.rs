@@ -202,7 +202,7 @@ impl<P: Platform> Work<'_, P> {
         if lags {
             self.take_stock(need.stream, Handover::Routine { requester: need.stream })?;
             if self.heap(|heap| attempt.may_map(heap).is_ok()) {
-                self.unmap_finished();
+                self.unmap_finished(true);
             }
         }
         loop {

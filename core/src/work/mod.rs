@@ -5,6 +5,7 @@ mod fences;
 mod guard;
 mod mappings;
 mod miss;
+mod moves;
 mod ordered;
 mod paged;
 mod pages;
@@ -12,8 +13,9 @@ mod pause;
 mod release;
 mod segments;
 mod share;
+mod spares;
 
-pub(crate) use mappings::{MappingSlot, Mappings};
+pub(crate) use mappings::{MappingSlot, Mappings, Role};
 pub(crate) use miss::{Attempt, Shortage, Step, Target};
 pub(crate) use pages::pages_of;
 pub(crate) use release::twice;
@@ -44,6 +46,17 @@ pub(crate) struct Work<'a, P: Platform> {
     pub(crate) shop: &'a mut Workshop<P::Storage>,
 }
 
+/// Takes the fast lock for anything but a hit or a free: every free block is then on its shelf.
+pub(crate) fn look<P: Platform, R>(
+    books: &Books<P>,
+    action: impl FnOnce(&mut Heap<P::Storage>) -> R,
+) -> R {
+    books.with(|heap| {
+        heap.merge_recent();
+        action(heap)
+    })
+}
+
 /// Passes a driver's answer on, and remembers a sticky error.
 pub(crate) fn heed<P: Platform, T>(books: &Books<P>, answer: hal::Result<T>) -> Result<T> {
     answer.map_err(|error| {
@@ -60,7 +73,7 @@ pub(crate) fn is_out_of_memory(error: &Error) -> bool {
 
 impl<'a, P: Platform> Work<'a, P> {
     pub(crate) fn heap<R>(&self, action: impl FnOnce(&mut Heap<P::Storage>) -> R) -> R {
-        self.books.with(action)
+        look::<P, R>(self.books, action)
     }
 
     pub(crate) fn heed<T>(&self, answer: hal::Result<T>) -> Result<T> {

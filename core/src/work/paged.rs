@@ -1,6 +1,5 @@
 //! Growth on virtual memory, as a transaction: claim, map, and then commit or roll back.
 
-use super::pages::Source;
 use super::{Attempt, Work, is_out_of_memory};
 use crate::books::{BlockIx, Claim, Goal, Heap, Need, RegionIx, Scope, Terms, Window};
 use crate::hal::{Device, ErrorKind, Quirks};
@@ -27,7 +26,7 @@ enum Plan {
 }
 
 impl<S: Storage> Heap<S> {
-    fn page_size_of(&self, claim: &Claim) -> u64 {
+    pub(crate) fn page_size_of(&self, claim: &Claim) -> u64 {
         self.regions[self.blocks[claim.first].region].page_size
     }
 
@@ -189,33 +188,6 @@ impl<P: Platform> Work<'_, P> {
             }
             Ok(Plan::Claimed(claim))
         })
-    }
-
-    fn map_claim(&mut self, claim: &Claim, need: &Need) -> Result<()> {
-        let (mut hole, mut next_donor) = (claim.first, claim.donors);
-        let mut donated = 0..0;
-        let hole_from = |heap: &mut Heap<P::Storage>, block| {
-            let slot = heap.blocks[heap.next_filling(claim, block)?];
-            Some((slot, heap.regions[slot.region].page_size))
-        };
-        while let Some((slot, page_size)) = self.heap(|heap| hole_from(heap, hole)) {
-            let spec = self.page_spec(need.zone, page_size);
-            self.map_run(slot.address..slot.end(), &spec, |work, _| {
-                if donated.is_empty() {
-                    let Some(donor) = next_donor.some() else { return Source::Create };
-                    let donor = work.heap(|heap| heap.blocks[donor]);
-                    (donated, next_donor) = (donor.address..donor.end(), donor.next);
-                }
-                donated.start += page_size;
-                Source::Move(donated.start - page_size)
-            })?;
-            // Past the claim, a hit may have changed the blocks meanwhile.
-            if slot.end() >= claim.end {
-                break;
-            }
-            hole = slot.after;
-        }
-        Ok(())
     }
 
     /// One page of the block's own size, in a region of its own.

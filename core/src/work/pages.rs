@@ -1,7 +1,7 @@
 //! The one mapping routine, and its inverse. Growth, moves, resuming and imports all come here.
 
 use super::Work;
-use super::mappings::MappingIx;
+use super::mappings::{MappingIx, Role};
 use crate::books::{PoolIx, ZoneIx};
 use crate::hal::{Device, DeviceSet, ErrorKind, PageFlags, Quirks};
 use crate::platform::Platform;
@@ -53,7 +53,7 @@ impl<P: Platform> Work<'_, P> {
         &mut self,
         run: Range<u64>,
         spec: &PageSpec,
-        mut source: impl FnMut(&Self, u64) -> Source,
+        mut source: impl FnMut(&mut Self, u64) -> Source,
     ) -> Result<()> {
         let vm = self.vm()?;
         let doubtful = self.device.quirks().contains(Quirks::UNRELIABLE_MAP);
@@ -62,7 +62,8 @@ impl<P: Platform> Work<'_, P> {
                 continue;
             }
             self.shop.mappings.table.need(1)?;
-            let mapping = self.obtain_page(source(self, address), spec)?;
+            let source = source(self, address);
+            let mapping = self.obtain_page(source, spec)?;
             let page = self.shop.mappings.table[mapping].page();
             if let Err(error) = self.heed(vm.map(Address(address), spec.bytes, page)) {
                 let _ = self.let_go(mapping);
@@ -72,9 +73,10 @@ impl<P: Platform> Work<'_, P> {
             self.shop.mappings.table[mapping].doubtful = doubtful;
         }
         self.heed(vm.grant_access(Address(run.start), run.end - run.start, spec.access))?;
-        for address in pages_of(run, spec.bytes).filter(|_| doubtful) {
+        for address in pages_of(run, spec.bytes) {
             if let Some(mapping) = self.shop.mappings.at(address, spec.bytes) {
                 self.shop.mappings.table[mapping].doubtful = false;
+                self.shop.mappings.set_role(mapping, Role::Open);
             }
         }
         Ok(())
@@ -141,6 +143,9 @@ impl<P: Platform> Work<'_, P> {
     /// Removes a slot that is not mapped, and releases the page if it was the last.
     pub(crate) fn let_go(&mut self, mapping: MappingIx) -> Result<()> {
         let slot = self.shop.mappings.table[mapping];
+        if !self.shop.mappings.is_kept_elsewhere(mapping) {
+            self.drop_spares_of(mapping)?;
+        }
         if !self.shop.mappings.has_aliases(mapping) {
             self.heed(self.vm()?.release_page(slot.page()))?;
             if !slot.imported {

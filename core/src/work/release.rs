@@ -10,15 +10,21 @@ use crate::{Address, Result};
 impl<P: Platform> Work<'_, P> {
     /// Unmaps the old addresses that no work can be using. What fails stays for the next sweep.
     pub(crate) fn sweep(&mut self) -> Result<()> {
+        self.sweep_keeping_spares(false)
+    }
+
+    pub(crate) fn sweep_keeping_spares(&mut self, keep: bool) -> Result<()> {
         let mut outcome = Ok(());
         let mut next = self.heap(|heap| heap.take_finished_stale());
         while let Some(block) = next.some() {
-            let (slot, region) = self.heap(|heap| {
+            let (slot, region, may_return) = self.heap(|heap| {
                 let slot = heap.blocks[block];
-                (slot, heap.regions[slot.region])
+                (slot, heap.regions[slot.region], heap.pages_may_return(block))
             });
             next = slot.next;
-            let unmapped = self.unmap_run(slot.address..slot.end(), region.page_size);
+            let (run, page_size) = (slot.address..slot.end(), region.page_size);
+            let kept = keep && may_return && self.keep_as_spares(run.clone(), page_size);
+            let unmapped = if kept { Ok(()) } else { self.unmap_run(run, page_size) };
             let (empty, guarded) = self.heap(|heap| {
                 match unmapped {
                     Ok(()) => heap.make_hole(block),
@@ -38,6 +44,7 @@ impl<P: Platform> Work<'_, P> {
     pub(crate) fn unreserve_if_empty(&mut self, region: RegionIx) -> Result<()> {
         let empty = self.heap(|heap| heap.is_empty(region).then(|| heap.regions[region]));
         if let Some(slot) = empty {
+            self.drop_spares(slot.base..slot.base + slot.bytes)?;
             self.heed(self.vm()?.unreserve(Address(slot.base), slot.bytes))?;
             self.heap(|heap| heap.remove_region(region));
         }
@@ -67,7 +74,8 @@ impl<P: Platform> Work<'_, P> {
 
     /// Tries again whatever an earlier failure left behind, and frees empty regions.
     pub(crate) fn release_leftovers(&mut self) -> Result<()> {
-        let mut outcome = self.sweep().and(self.clear_import_litter());
+        let mut outcome =
+            self.sweep().and(self.drop_spares(0..u64::MAX)).and(self.clear_import_litter());
         for mapping in self.shop.mappings.table.indices() {
             if !self.shop.mappings.has_unmapped_pages() {
                 break;

@@ -53,13 +53,13 @@ fn main() -> Result<()> {
 }
 
 fn print_memory(traces: &Path, config: &Config) -> Result<()> {
-    println!("{:<32} ratio  late moves  late maps     maps   misses", "workload");
+    println!("{:<32} ratio  late moves  late maps     maps   unmaps   misses", "workload");
     let print = |name: &str, workload: &Workload, lag| -> Result<()> {
         let took = measure(workload, config, lag)?;
         let (ratio, moves, maps) = (took.ratio, took.late_moves, took.late_maps);
         println!(
-            "{name:<32} {ratio:.3} {moves:11.1} {maps:10.1} {:8} {:8}",
-            took.maps, took.misses
+            "{name:<32} {ratio:.3} {moves:11.1} {maps:10.1} {:8} {:8} {:8}",
+            took.maps, took.unmaps, took.misses
         );
         Ok(())
     };

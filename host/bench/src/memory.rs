@@ -19,6 +19,8 @@ pub struct Footprint {
     pub late_maps: f64,
     /// Pages mapped in all.
     pub maps: u64,
+    /// Pages unmapped in all.
+    pub unmaps: u64,
     /// Requests that needed more than the cache.
     pub misses: u64,
 }
@@ -74,6 +76,7 @@ pub fn measure(workload: &Workload, config: &Config, lag: Lag) -> Result<Footpri
         late_moves: a_step(to.0 - from.0),
         late_maps: a_step(to.1 - from.1),
         maps: device.calls(Call::Map),
+        unmaps: device.calls(Call::Unmap),
         misses: allocator.stats().misses,
     })
 }
