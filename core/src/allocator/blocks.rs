@@ -98,10 +98,13 @@ impl<P: Platform> Allocator<P> {
     }
 
     /// Frees a block whose last use is on `stream`, and fences that stream if it is
-    /// [foreign](crate::StreamOptions::foreign). After an error the block is still live.
+    /// [foreign](crate::StreamOptions::foreign). After an error the block is still live, and can
+    /// be freed by its address even if it was sealed.
     pub fn free_on(&self, block: Block, stream: StreamId) -> Result<()> {
         let (aftercare, foreign) = self.books.with(|heap| {
-            let (found, index) = (heap.block_or_error(&block)?, heap.stream(stream)?);
+            let found = heap.block_or_error(&block)?;
+            heap.blocks[found].set_sealed(false);
+            let index = heap.stream(stream)?;
             heap.record_use(found, index)?;
             Ok::<_, Error>((heap.free(found), heap.streams[index].foreign))
         })?;

@@ -1,5 +1,6 @@
 //! The hit: serving a request from a free block, in O(1).
 
+use super::policy::SMALL_MAX;
 use super::shelves::ShelfIx;
 use super::zones::GROWABLE;
 use super::{BlockIx, Heap, Kind, PoolIx, State, StreamIx, ZoneIx};
@@ -27,7 +28,9 @@ pub(crate) struct Need {
 
 impl<S: Storage> Heap<S> {
     /// The whole of an ordinary hit. `None` says only that [`resolve`](Self::resolve) must look.
-    #[inline(always)]
+    ///
+    /// Inlined under a lock, it would read each table's address again after every store.
+    #[inline(never)]
     pub(crate) fn hit(&mut self, request: &Request) -> Option<Block> {
         let stream = self.streams.get(request.stream.slot)?;
         let ordinary = stream.stamp == request.stream.stamp
@@ -38,7 +41,8 @@ impl<S: Storage> Heap<S> {
         }
         let size = ((request.bytes - 1) | (self.policy.quantum - 1)) + 1;
         let home = stream.route[self.policy.class_of(size)];
-        let block = match self.pop_recent(home, size) {
+        let recent = if size <= SMALL_MAX { self.pop_recent(home, size) } else { None };
+        let block = match recent {
             Some(block) => block,
             None => self.cut(home, size)?,
         };
@@ -50,12 +54,11 @@ impl<S: Storage> Heap<S> {
     /// Takes exactly `size` from a stream's shelf, or else from the common one.
     #[inline(always)]
     fn cut(&mut self, home: ShelfIx, size: u64) -> Option<BlockIx> {
-        let block = match self.find(home, size) {
+        let block = match self.take_fit(home, size) {
             Some(block) => block,
             None if self.contention > 0 => return None,
-            None => self.find(self.shelves[home].common, size)?,
+            None => self.take_fit(self.shelves[home].common, size)?,
         };
-        self.unshelve(block);
         if self.blocks[block].size > size {
             let rest = self.split(block, size);
             self.shelve(rest);
@@ -156,7 +159,7 @@ impl<S: Storage> Heap<S> {
         for shelf in self.sources(need) {
             let padded = need.size + need.alignment - self.policy.quantum;
             let found = (self.smallest_first(shelf, need.size).take(TRIES))
-                .chain(self.find(shelf, padded))
+                .chain(self.find(shelf, padded).map(|(block, _)| block))
                 .find(|&block| self.placement(block, need).is_some());
             if let Some(block) = found {
                 return self.claim_within(block, need);

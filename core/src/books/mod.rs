@@ -19,6 +19,7 @@ mod history;
 mod hit;
 mod holds;
 mod idle;
+mod live;
 mod lookup;
 mod pins;
 mod policy;

@@ -85,16 +85,27 @@ impl<S: Storage> Heap<S> {
         self.heads[self.shelves[shelf].first_head as usize + bin]
     }
 
-    /// A block of at least `size`. The head of the request's own bin is tried first: rounding up to
+    /// A block of at least `size`, and its bin. The head of the request's own bin is tried first: rounding up to
     /// the next bin would miss exact fits, which repeating jobs live on.
     #[inline(always)]
-    pub(crate) fn find(&self, shelf: ShelfIx, size: u64) -> Option<BlockIx> {
+    pub(crate) fn find(&self, shelf: ShelfIx, size: u64) -> Option<(BlockIx, usize)> {
         let bin = self.shelves[shelf].bin_from(bin_of(size))?;
         let block = self.head(shelf, bin);
         if self.blocks[block].size >= size {
-            return Some(block);
+            return Some((block, bin));
         }
-        Some(self.head(shelf, self.shelves[shelf].bin_from(bin + 1)?))
+        let bin = self.shelves[shelf].bin_from(bin + 1)?;
+        Some((self.head(shelf, bin), bin))
+    }
+
+    /// [Finds](Self::find) a block, and takes it off the shelf.
+    #[inline(always)]
+    pub(crate) fn take_fit(&mut self, shelf: ShelfIx, size: u64) -> Option<BlockIx> {
+        let (block, bin) = self.find(shelf, size)?;
+        let next = self.blocks[block].next;
+        self.blocks[next].previous = BlockIx::NIL;
+        self.set_head(shelf, bin, next);
+        Some(block)
     }
 
     /// Puts a block on the shelf that it names, without merging.
@@ -118,8 +129,13 @@ impl<S: Storage> Heap<S> {
         self.blocks[next].previous = previous;
         if previous != BlockIx::NIL {
             self.blocks[previous].next = next;
-            return;
+        } else {
+            self.set_head(shelf, bin, next);
         }
+    }
+
+    #[inline(always)]
+    fn set_head(&mut self, shelf: ShelfIx, bin: usize, next: BlockIx) {
         let shelf = &mut self.shelves[shelf];
         self.heads[shelf.first_head as usize + bin] = next;
         let word = &mut shelf.occupied[bin / 64];

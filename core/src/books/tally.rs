@@ -1,5 +1,6 @@
 //! Running counts. A hit touches only `live`; the rest is worked out when statistics are read.
 
+use super::live::{Amounts, Live};
 use super::policy::SMALL_MAX;
 use crate::inspect::{BySize, Gauge, Stats};
 
@@ -49,16 +50,6 @@ impl BySize {
     }
 }
 
-/// Blocks, bytes and requested bytes, of small blocks or of large ones.
-#[derive(Clone, Copy, Debug, Default)]
-struct Live {
-    current: [u64; 3],
-    allocated: [u64; 3],
-    peak: [u64; 3],
-    /// `current` when the totals were reset.
-    carried: [u64; 3],
-}
-
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Counts {
     pub(crate) retries: u64,
@@ -72,8 +63,8 @@ pub(crate) struct Counts {
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Tally {
-    live: [Live; 2],
-    peak: [u64; 3],
+    live: Live,
+    live_when_reset: [Amounts; 2],
     pending_blocks: u64,
     /// Blocks and bytes, for small and large blocks.
     pending: [[u64; 2]; 2],
@@ -103,15 +94,7 @@ fn size_class(size: u64) -> usize {
 impl Tally {
     #[inline(always)]
     pub(crate) fn allocate(&mut self, size: u64, requested: u64) {
-        let class = size_class(size);
-        let other = self.live[1 - class].current;
-        let live = &mut self.live[class];
-        for (at, amount) in [1, size, requested].into_iter().enumerate() {
-            live.current[at] += amount;
-            live.allocated[at] = live.allocated[at].wrapping_add(amount);
-            live.peak[at] = live.peak[at].max(live.current[at]);
-            self.peak[at] = self.peak[at].max(live.current[at] + other[at]);
-        }
+        self.live.allocate(size_class(size), [1, size, requested]);
         if self.pending_blocks != 0 {
             self.note_active_peak();
         }
@@ -119,16 +102,13 @@ impl Tally {
 
     #[inline(always)]
     pub(crate) fn free(&mut self, size: u64, requested: u64) {
-        let live = &mut self.live[size_class(size)];
-        for (at, amount) in [1, size, requested].into_iter().enumerate() {
-            live.current[at] -= amount;
-        }
+        self.live.free(size_class(size), [1, size, requested]);
     }
 
     #[inline(never)]
     fn note_active_peak(&mut self) {
         for at in [BLOCKS, BYTES] {
-            let [small, large] = [0, 1].map(|c| self.live[c].current[at] + self.pending[c][at]);
+            let [small, large] = [0, 1].map(|c| self.live.current(c)[at] + self.pending[c][at]);
             for (peak, now) in self.active_peak.iter_mut().zip([small, large, small + large]) {
                 peak[at] = peak[at].max(now);
             }
@@ -164,11 +144,11 @@ impl Tally {
     }
 
     pub(crate) fn in_use(&self) -> u64 {
-        self.live[0].current[BYTES] + self.live[1].current[BYTES]
+        self.live.current(0)[BYTES] + self.live.current(1)[BYTES]
     }
 
     pub(crate) fn highest_use(&self) -> u64 {
-        self.peak[BYTES].max(self.earlier_peak)
+        self.live.peak()[BYTES].max(self.earlier_peak)
     }
 
     /// Tells the policy that this much will be in use.
@@ -208,17 +188,15 @@ impl Tally {
 
     pub(crate) fn reset_peaks(&mut self) {
         self.earlier_peak = self.highest_use();
-        self.live.iter_mut().for_each(|live| live.peak = live.current);
-        self.peak = core::array::from_fn(|at| self.live[0].current[at] + self.live[1].current[at]);
+        self.live.reset_peaks();
         self.active_peak = Default::default();
         self.note_active_peak();
         self.slow_gauges().for_each(|gauge| gauge.peak = gauge.current);
     }
 
     pub(crate) fn reset_totals(&mut self) {
-        self.live
-            .iter_mut()
-            .for_each(|live| (live.allocated, live.carried) = ([0; 3], live.current));
+        self.live.reset_freed();
+        self.live_when_reset = [0, 1].map(|class| self.live.current(class));
         self.pending_when_reset = self.pending;
         self.counts = Counts::default();
         self.slow_gauges().for_each(|gauge| (gauge.allocated, gauge.freed) = (0, 0));
@@ -227,19 +205,20 @@ impl Tally {
     fn by_size(&self, at: usize, with_pending: bool) -> BySize {
         let extra = |table: &[[u64; 2]], row: usize| if with_pending { table[row][at] } else { 0 };
         let [small, large] = [0, 1].map(|class| {
-            let live = &self.live[class];
-            let current = live.current[at] + extra(&self.pending, class);
-            let carried = live.carried[at] + extra(&self.pending_when_reset, class);
+            let (live, before) = (self.live.current(class)[at], self.live_when_reset[class][at]);
+            let allocated = self.live.freed(class)[at].wrapping_add(live).wrapping_sub(before);
+            let current = live + extra(&self.pending, class);
+            let carried = before + extra(&self.pending_when_reset, class);
             Gauge {
                 current,
-                peak: live.peak[at].max(extra(&self.active_peak, class)),
-                allocated: live.allocated[at],
-                freed: live.allocated[at].wrapping_add(carried).wrapping_sub(current),
+                peak: self.live.peak_of(class)[at].max(extra(&self.active_peak, class)),
+                allocated,
+                freed: allocated.wrapping_add(carried).wrapping_sub(current),
             }
         });
         let all = Gauge {
             current: small.current + large.current,
-            peak: self.peak[at].max(extra(&self.active_peak, 2)),
+            peak: self.live.peak()[at].max(extra(&self.active_peak, 2)),
             allocated: small.allocated.wrapping_add(large.allocated),
             freed: small.freed.wrapping_add(large.freed),
         };

@@ -41,6 +41,10 @@ enum Benchmark {
 fn main() -> Result<()> {
     let Arguments { benchmark, device, conf } = Arguments::parse();
     let device = Device::open(device)?;
+    if let Device::Cuda(gpu) = &device {
+        // As in the peers, and in any program that launches kernels.
+        gpu.context().bind_to_thread()?;
+    }
     match benchmark {
         Benchmark::Memory { traces } => print_memory(&traces, &conf),
         Benchmark::Speed { trace } => speed::report(&Workload::open(&trace)?, &device, &conf),
