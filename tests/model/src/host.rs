@@ -18,7 +18,7 @@ impl Storage for OnHeap {
     type Table<T: Slot> = Vec<T>;
 
     fn take<T: Slot>(&mut self, len: usize) -> Option<Vec<T>> {
-        Some(vec![bytemuck::Zeroable::zeroed(); len])
+        Some([bytemuck::Zeroable::zeroed()].repeat(len))
     }
 }
 

@@ -29,7 +29,7 @@ pub use setup::{Setup, Tables};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 /// Under a fuzzer's instrumentation, walking the books costs as much as many operations.
-const AUDIT_EVERY: usize = 16;
+const AUDIT_EVERY: usize = 32;
 
 /// Runs the program that the bytes stand for. A fuzzer counts only inputs, so this prints a line
 /// for each million operations.

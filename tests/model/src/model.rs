@@ -120,6 +120,7 @@ impl Model {
                 self.allocate(stream, size, options);
             }
             Op::Free { block, by } => self.free(block, by),
+            Op::Burst(seed) => self.burst(seed),
             Op::Use { block, stream } => {
                 let answer = self.shadow.use_any(&self.allocator, block, stream);
                 self.accept(answer);

@@ -19,6 +19,8 @@ pub enum Op {
         block: u8,
         by: FreeBy,
     },
+    /// Small requests and frees in a row, with no look at the statistics in between.
+    Burst(u16),
     /// Another stream reads the block, and is recorded.
     Use {
         block: u8,

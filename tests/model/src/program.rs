@@ -37,7 +37,8 @@ fn draw(u: &mut Unstructured<'_>, families: u16, faults: Faults) -> Result<Optio
             let (stream, size, options) = u.arbitrary()?;
             Op::AllocateWith { stream, size, options }
         }
-        17..30 => Op::Free { block: u.arbitrary()?, by: u.arbitrary()? },
+        17 => Op::Burst(u.arbitrary()?),
+        18..30 => Op::Free { block: u.arbitrary()?, by: u.arbitrary()? },
         30..33 => Op::Advance { stream: u.arbitrary()?, steps: u.arbitrary()? },
         33..36 if has(0) => Op::Use { block: u.arbitrary()?, stream: u.arbitrary()? },
         36..38 if has(1) => Op::Stream(u.arbitrary()?),

@@ -125,6 +125,31 @@ impl Model {
         false
     }
 
+    /// Any other call merges the small blocks that were just freed.
+    pub(crate) fn burst(&mut self, seed: u16) {
+        let mut rng = fastrand::Rng::with_seed(seed.into());
+        let sizes = [Size::Bytes(seed), Size::Bytes(seed / 2), Size::Small(seed as u8)];
+        let (shadow, allocator) = (&mut self.shadow, &self.allocator);
+        let before = shadow.blocks.len();
+        for _ in 0..16 {
+            match rng.u8(0..8) {
+                0 => _ = shadow.use_any(allocator, rng.u8(..), rng.u8(..)),
+                1..5 if shadow.blocks.len() > before => {
+                    shadow.free_any(allocator, rng.usize(before..shadow.blocks.len()) as u8);
+                }
+                _ => shadow.allocate_any(
+                    allocator,
+                    rng.u8(..2),
+                    sizes[rng.usize(..3)],
+                    Wait::NoHostWait,
+                ),
+            }
+        }
+        if seed.is_multiple_of(4) {
+            assert_eq!(allocator.check(), Ok(()));
+        }
+    }
+
     fn expect_event(&self, kind: EventKind, address: Address, size: u64) {
         if self.recording && self.setup.capacity().history > 8 && !self.intruded {
             let mut events = Vec::new();

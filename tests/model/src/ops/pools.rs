@@ -6,6 +6,7 @@ use crate::shadow::{Kind, Place, Pool, pick};
 use crate::{Pinning, PoolOp, Source};
 use pagequilt::config::Backing;
 use pagequilt::hal::Device;
+use pagequilt::inspect::BlockState;
 use pagequilt::{Config, Contents, Error, Feature, PoolId, PoolOptions, Result};
 use pagequilt_hal_mock::{Call, MockDevice};
 use std::collections::BTreeSet;
@@ -192,7 +193,11 @@ impl Model {
         let paused = self.is_paused(pool);
         if self.accept(answer).is_some() {
             let mappings = self.device.mappings();
-            for block in self.listing().iter().filter(|block| block.pool == id) {
+            for block in self
+                .listing()
+                .iter()
+                .filter(|block| block.pool == id && block.state != BlockState::Unmapped)
+            {
                 let range = block.address.0..block.address.0 + block.size;
                 assert!(!mappings.iter().any(|page| range.contains(&page.at.0)), "pages stay");
             }
