@@ -2,9 +2,9 @@
 
 use super::Allocator;
 use crate::books::{Handover, Phase, PoolIx, Scope, StreamIx};
-use crate::hal::Device;
+use crate::hal::{Device, StreamHandle};
 use crate::platform::{Lock, Platform};
-use crate::work::is_out_of_memory;
+use crate::work::{Saves, is_out_of_memory, twice};
 use crate::{Error, Feature, PoolId, Result};
 
 /// What a pause does with a pool's contents.
@@ -22,17 +22,19 @@ impl<P: Platform> Allocator<P> {
     /// Waits for the device, then gives it the pool's pages and keeps their addresses, so that
     /// graphs still replay after [`resume`](Self::resume). Blocks stay allocated and can be freed.
     ///
-    /// If saving fails the pool stays as it was. If only unmapping fails the pool is paused, and
-    /// pausing again retries the rest.
+    /// If saving cannot be queued the pool stays as it was. After a failure once pages have begun
+    /// to go the pool is paused, with its contents, and pausing again retries the rest.
     pub fn pause(&self, pool: PoolId, contents: Contents) -> Result<()> {
         self.change(pool, |pool, was| {
             if was == Phase::Active {
                 self.synchronize_device()?;
                 if contents == Contents::Save {
                     self.reserve_host_buffer(pool)?;
-                    self.copy_contents(pool, true)?;
+                    self.save(pool)?;
                 }
                 self.books.with(|heap| heap.pools[pool].saved = contents == Contents::Save);
+            } else {
+                self.idle_copier(pool)?;
             }
             self.work(|work| work.empty_pool(pool).and(work.release_leftovers()))
         })
@@ -46,9 +48,6 @@ impl<P: Platform> Allocator<P> {
                 return Ok(());
             }
             self.refill(pool)?;
-            if self.books.with(|heap| heap.pools[pool].saved) {
-                self.copy_contents(pool, false)?;
-            }
             self.books.with(|heap| heap.pools[pool].emptied = false);
             Ok(())
         })
@@ -78,23 +77,47 @@ impl<P: Platform> Allocator<P> {
         Ok(())
     }
 
-    fn copy_contents(&self, pool: PoolIx, save: bool) -> Result<()> {
+    /// Copies the pool to its host buffer, and gives up all but the last chunk's pages meanwhile.
+    fn save(&self, pool: PoolIx) -> Result<()> {
+        let (streams, mut saves) = (self.device().streams(), Saves::new());
         let stream = self.work(|work| work.service_stream())?;
-        let queued = self.work(|work| work.queue_copies(pool, stream, save));
-        // Some copies may be queued even after a failure, and nothing may be unmapped under them.
-        let ended =
-            crate::work::twice(|| self.heed(self.device().streams().synchronize_stream(stream)));
-        if queued.is_err() && ended.is_ok() && !save {
-            let _ = self.work(|work| work.empty_pool(pool));
+        let queued = self.work(|work| work.queue_saves(pool, stream, &mut saves));
+        for (chunk, fence) in saves {
+            // A failed wait only ends the overlap: the wait for the stream covers this chunk too.
+            if queued.is_ok() && self.heed(streams.wait_on_host(fence)).is_ok() {
+                self.work(|work| work.empty_saved_chunk(pool, &chunk));
+            }
+            streams.release_fence(fence);
         }
-        queued.and(ended)
+        queued.and(self.wait_for_copies(stream))
+    }
+
+    /// Some copies may be queued even after a failure, and nothing may be unmapped under them.
+    fn wait_for_copies(&self, stream: StreamHandle) -> Result<()> {
+        twice(|| self.heed(self.device().streams().synchronize_stream(stream)))
+    }
+
+    /// The stream for a paused pool's contents, if it has any, with no copy of a failed call left.
+    fn idle_copier(&self, pool: PoolIx) -> Result<Option<StreamHandle>> {
+        if !self.books.with(|heap| heap.pools[pool].saved) {
+            return Ok(None);
+        }
+        let stream = self.work(|work| work.service_stream())?;
+        self.wait_for_copies(stream).map(|()| Some(stream))
     }
 
     fn refill(&self, pool: PoolIx) -> Result<()> {
         let bytes = self.books.with(|heap| heap.pools[pool].backed);
-        let mut device_full = false;
+        let (restore, mut device_full) = (self.idle_copier(pool)?, false);
         for last in [false, true] {
-            let short = match self.work(|work| work.refill_pool(pool)) {
+            let refilled = self.work(|work| work.refill_pool(pool, restore));
+            if let Some(stream) = restore {
+                self.wait_for_copies(stream)?;
+                if refilled.is_err() {
+                    let _ = self.work(|work| work.empty_pool(pool));
+                }
+            }
+            let short = match refilled {
                 Ok(Ok(())) => return Ok(()),
                 Ok(Err(short)) => short,
                 Err(error) if is_out_of_memory(&error) => {

@@ -18,6 +18,7 @@ mod spares;
 pub(crate) use mappings::{MappingSlot, Mappings, Role};
 pub(crate) use miss::{Attempt, Shortage, Step, Target};
 pub(crate) use pages::pages_of;
+pub(crate) use pause::Saves;
 pub(crate) use release::twice;
 pub(crate) use segments::CustomSegment;
 pub(crate) use share::{ImportSlot, Imports, MirrorSlot};

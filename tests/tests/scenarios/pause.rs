@@ -121,6 +121,23 @@ fn any_one_driver_call_of_a_pause_and_resume_may_fail_and_no_contents_are_lost()
 }
 
 #[test]
+fn pages_go_and_come_back_while_others_are_still_being_copied() {
+    let (rig, pool, blocks) = stocked(Profile::Cuda);
+    let calls = std::sync::Arc::new(std::sync::Mutex::new(Vec::new()));
+    let log = calls.clone();
+    rig.mock.set_hook(move |call| log.lock().unwrap().push(call));
+    let some_come_before = |early: Call, late: Call| {
+        let calls = std::mem::take(&mut *calls.lock().unwrap());
+        calls.into_iter().skip_while(|&call| call != early).any(|call| call == late)
+    };
+    rig.pause(pool, Contents::Save).unwrap();
+    assert!(some_come_before(Call::ReleasePage, Call::WaitOnHost));
+    rig.resume(pool).unwrap();
+    assert!(some_come_before(Call::Restore, Call::CreatePage));
+    rig.give_all(blocks);
+}
+
+#[test]
 fn a_paused_pool_can_be_released() {
     for profile in releasing() {
         let (rig, pool, blocks) = stocked(profile);
