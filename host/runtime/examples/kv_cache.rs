@@ -3,17 +3,17 @@
 
 mod support;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use clap::Parser;
-use pagequilt_hal_support::{CallMode, Driver};
+use pagequilt_hal_support::{CallMode, Driver, Raw};
 use pagequilt_runtime::config::Limit;
-use pagequilt_runtime::hal::{DeviceSet, PageFlags};
+use pagequilt_runtime::hal::{self, DeviceSet, PageFlags};
 use pagequilt_runtime::{Allocator, Bytes, Device, Error, GrowableId, GrowableOptions, MIB, Span};
 use std::process::ExitCode;
 use std::sync::mpsc;
 use std::time::Duration;
 use support::rig::{Lane, Rig};
-use support::{Report, percentile, timed};
+use support::{Report, timed};
 
 const PAGE: u64 = 2 * MIB;
 const MAX_BYTES: u64 = 64 * MIB;
@@ -24,7 +24,7 @@ const STEPS: u64 = 4;
 
 /// A sequence's buffers, a key and a value one for each layer, grow together.
 const GROUP: usize = 64;
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 3;
 
 /// Grows and shrinks thousands of buffers in place.
 #[derive(Parser)]
@@ -56,7 +56,7 @@ struct Cache {
 
 impl Cache {
     fn new(rig: &Rig, count: usize) -> Result<Self> {
-        let allocator = rig.allocator("slack:0")?;
+        let allocator = rig.allocator("")?;
         let lane = Lane::new(&allocator)?;
         let options = GrowableOptions::new(MAX_BYTES, lane.id).page_size(PAGE);
         let buffers = (0..count).map(|_| allocator.create_growable(options));
@@ -135,51 +135,76 @@ fn decode(rig: &Rig, report: &mut Report, count: usize) -> Result<()> {
     Ok(allocator.check()?)
 }
 
-/// Gives each buffer a new page, by turns through the allocator and through the driver alone.
+/// Gives each buffer a new page through the allocator, and as many ranges one through the driver
+/// alone. A driver's speed drifts, so the two take turns every few milliseconds.
 fn time_growth(rig: &Rig, report: &mut Report, driver: &impl Driver, count: usize) -> Result<()> {
     let mut rounds = Vec::new();
     for _ in 0..ROUNDS {
         let cache = Cache::new(rig, count)?;
-        let ours = timed(|| cache.grow_all(PAGE))?;
+        let mut bare = Bare::new(driver, DeviceSet::only(rig.device.ordinal()), count)?;
+        let mut times = [Duration::ZERO; 2];
+        for (turn, sequence) in cache.buffers.chunks(GROUP).enumerate() {
+            for side in [turn % 2, 1 - turn % 2] {
+                times[side] += match side {
+                    0 => timed(|| cache.grow(sequence, PAGE))?,
+                    _ => timed(|| bare.grow(sequence.len()))?,
+                };
+            }
+        }
         ensure!(cache.allocator.stats().num_device_alloc == count as u64, "pages were not new");
-        drop(cache);
-        rounds.push([ours, time_bare_calls(driver, DeviceSet::only(rig.device.ordinal()), count)?]);
+        bare.free()?;
+        rounds.push(times);
     }
-    let [ours, bare] = [0, 1].map(|side| percentile(rounds.iter().map(|round| round[side]), 50));
-    let (ratio, pages) = (ours.div_duration_f64(bare), count as u32);
+    let per_page =
+        |side: usize| rounds.iter().map(|it| it[side]).sum::<Duration>() / (ROUNDS * count) as u32;
+    let (ours, bare) = (per_page(0), per_page(1));
+    let ratio = ours.div_duration_f64(bare);
     report.expect(
         ratio <= 1.2,
         format_args!(
-            "growing takes {:.1?} a page, {ratio:.2} times the {:.1?} of create, map and set access",
-            ours / pages,
-            bare / pages
+            "growing takes {ours:.1?} a page, {ratio:.2} times the bare calls' {bare:.1?}"
         ),
     );
     println!("       every round, as [growing, bare calls]: {rounds:.0?}");
     Ok(())
 }
 
-fn time_bare_calls(driver: &impl Driver, device: DeviceSet, count: usize) -> Result<Duration> {
-    // SAFETY: the driver is entered. Each range and page is made here, used by no work, and given
-    // back once.
-    let calls = || unsafe {
-        let ranges = (0..count).map(|_| driver.reserve(MAX_BYTES, PAGE));
-        let (ranges, mut pages) =
-            (ranges.collect::<Result<Vec<_>, _>>()?, Vec::with_capacity(count));
-        let time = timed(|| {
-            ranges.iter().try_for_each(|&at| {
-                let page = driver.create_page(PAGE, PageFlags::empty())?;
-                driver.map(at, PAGE, page)?;
-                pages.push(page);
-                driver.set_access(at, PAGE, device, true)
-            })
-        });
-        for (&at, page) in ranges.iter().zip(pages) {
-            driver.unmap(at, PAGE)?;
-            driver.release_page(page)?;
-        }
-        ranges.iter().try_for_each(|&at| driver.unreserve(at, MAX_BYTES))?;
-        Ok(time)
-    };
-    driver.enter(CallMode::Direct, calls).map_err(|error| anyhow!(error))?
+/// Ranges like the buffers', whose first pages are mapped with create, map and set access.
+struct Bare<'a, D> {
+    driver: &'a D,
+    device: DeviceSet,
+    ranges: Vec<u64>,
+    pages: Vec<Raw>,
+}
+
+impl<'a, D: Driver> Bare<'a, D> {
+    fn new(driver: &'a D, device: DeviceSet, count: usize) -> hal::Result<Self> {
+        // SAFETY: the driver is entered, and the call takes no handle.
+        let reserve = || (0..count).map(|_| unsafe { driver.reserve(MAX_BYTES, PAGE) }).collect();
+        let ranges = driver.enter(CallMode::Direct, reserve)?;
+        Ok(Self { driver, device, ranges, pages: Vec::with_capacity(count) })
+    }
+
+    fn grow(&mut self, count: usize) -> hal::Result<()> {
+        let mut unmapped = self.ranges[self.pages.len()..].iter().take(count);
+        // SAFETY: the driver is entered, and each range is ours and has no page yet.
+        let map = |&at| unsafe {
+            let page = self.driver.create_page(PAGE, PageFlags::empty())?;
+            self.driver.map(at, PAGE, page)?;
+            self.pages.push(page);
+            self.driver.set_access(at, PAGE, self.device, true)
+        };
+        self.driver.enter(CallMode::Direct, || unmapped.try_for_each(map))
+    }
+
+    fn free(self) -> hal::Result<()> {
+        // SAFETY: the driver is entered. No work has used the pages, and each goes back once.
+        self.driver.enter(CallMode::Direct, || unsafe {
+            for (&at, &page) in self.ranges.iter().zip(&self.pages) {
+                self.driver.unmap(at, PAGE)?;
+                self.driver.release_page(page)?;
+            }
+            self.ranges.iter().try_for_each(|&at| self.driver.unreserve(at, MAX_BYTES))
+        })
+    }
 }
