@@ -132,7 +132,7 @@ impl Stream {
         if align_of::<T>() > SMALLEST_QUANTUM {
             request = request.aligned(align_of::<T>() as u64);
         }
-        Ok(Buffer::new(self.allocator().allocate_with(options(request))?, self, len))
+        Ok(Buffer::new(self.allocator().allocate_with(options(request).sealed())?, self, len))
     }
 
     /// Allocates `len` values, and queues their zeroing.

@@ -27,6 +27,16 @@ fn views_reach_their_values_and_no_others() {
 }
 
 #[test]
+fn a_buffer_cannot_be_freed_by_its_address() {
+    with_streams(|stream, _| {
+        let (allocator, buffer) = (stream.allocator(), stream.clone_htod(&[3u8; 2]).unwrap());
+        assert!(allocator.free_address(buffer.address()).is_err());
+        assert!(allocator.block_at(buffer.address()).is_err());
+        assert_eq!(buffer.free(), Ok(()));
+    });
+}
+
+#[test]
 fn reused_memory_is_zeroed_on_request() {
     with_streams(|stream, _| {
         let address = stream.clone_htod(&[0xffu8; 7]).unwrap().address();
