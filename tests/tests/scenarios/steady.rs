@@ -57,9 +57,10 @@ fn nothing_keeps_growing(operations: usize) {
                 period.sample(&rig);
             }
         }
-        Period { moves: rig.stats().page_moves, ..period }
+        period.moves = rig.stats().page_moves;
+        println!("{period:?}");
+        period
     });
-    periods.iter().for_each(|period| println!("{period:?}"));
 
     // The first period fills the cache. Anything that grew in step with time would more than double.
     let (early, late) = (&periods[1..4], &periods[PERIODS - 3..]);
