@@ -3,7 +3,7 @@
 use crate::model::{MODEL, Model, PAGE, World};
 use pagequilt::hal::ErrorKind;
 use pagequilt::{Error, Request, TableName, Wait};
-use pagequilt_hal_mock::{Call, Fault};
+use pagequilt_hal_mock::{Call, Fault, Profile};
 
 #[test]
 fn two_misses_for_one_window_map_it_once() {
@@ -99,6 +99,16 @@ fn trim_releases_no_page_that_a_miss_is_moving_or_has_just_used() {
         world.trim().unwrap();
         assert_eq!(world.reserved_pages(), 2);
         if world.stats().page_moves == 1 { "moved" } else { "released" }
+    });
+}
+
+#[test]
+fn a_miss_does_not_run_out_of_memory_that_a_trim_is_giving_back() {
+    let model = Model { profile: Profile::NoVirtualMemory, pages: 1, ..MODEL };
+    model.check(&["reused", "taken anew"], |world| {
+        world.free(world.take(PAGE, world.a)).unwrap();
+        let _ = world.race(|w| w.trim().unwrap(), |w| w.take(PAGE, w.a));
+        if world.device().calls(Call::Allocate) == 0 { "reused" } else { "taken anew" }
     });
 }
 

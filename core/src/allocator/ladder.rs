@@ -81,6 +81,13 @@ impl<P: Platform> Allocator<P> {
             climb.next_laggard = if again { 0 } else { u32::MAX };
             return Ok(true);
         }
+        // Memory that another thread is giving back, or has since the shortage, may be enough.
+        while self.heap(|heap| heap.segments_leaving > 0) {
+            self.platform.relax();
+        }
+        if self.heap(|heap| heap.tally.reserved() < shortage.reserved) {
+            return Ok(true);
+        }
         *climb = Climb { hook_calls: climb.hook_calls + 1, ..Climb::default() };
         Ok(climb.hook_calls <= MOST_HOOK_CALLS && self.platform.reclaim(self, shortage.requested))
     }

@@ -112,7 +112,9 @@ impl<P: Platform> Allocator<P> {
     fn return_segment(&self, kind: Kind, scope: Scope, most: u64) -> Result<Option<u64>> {
         let idle = self.heap(|heap| {
             let allowed = kind != Kind::Plain || !heap.is_capturing();
-            allowed.then(|| heap.claim_idle_segment(kind, scope, most)).flatten()
+            let idle = allowed.then(|| heap.claim_idle_segment(kind, scope, most)).flatten();
+            heap.segments_leaving += u32::from(idle.is_some() && kind == Kind::Plain);
+            idle
         });
         let Some(idle) = idle else { return Ok(None) };
         let at = Address(idle.base);
@@ -124,9 +126,12 @@ impl<P: Platform> Allocator<P> {
             }
             _ => Ok(true),
         };
-        self.heap(|heap| match freed {
-            Ok(true) => heap.remove_region(idle.region),
-            _ => heap.unclaim(heap.regions[idle.region].first),
+        self.heap(|heap| {
+            heap.segments_leaving -= u32::from(kind == Kind::Plain);
+            match freed {
+                Ok(true) => heap.remove_region(idle.region),
+                _ => heap.unclaim(heap.regions[idle.region].first),
+            }
         });
         Ok(freed?.then_some(idle.bytes))
     }

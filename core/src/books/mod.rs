@@ -92,6 +92,8 @@ pub(crate) struct Heap<S: Storage> {
     /// Driver calls that wait for the whole device, and so would break a capture.
     pub(crate) syncs_under_way: u32,
     pub(crate) frees_under_way: u32,
+    /// Plain segments that a thread has claimed to give back, and can serve nobody meanwhile.
+    pub(crate) segments_leaving: u32,
     pub(crate) lost: bool,
 }
 
@@ -127,6 +129,7 @@ impl<S: Storage> Heap<S> {
             draining: false,
             syncs_under_way: 0,
             frees_under_way: 0,
+            segments_leaving: 0,
             lost: false,
         })
     }

@@ -180,8 +180,10 @@ impl<S: Storage> Heap<S> {
 
     fn paged_class(&mut self, pool: PoolIx, size: u64) -> usize {
         let slot = self.pools[pool];
-        // A pinned pool could never move its first pages to where they are needed later.
-        if !slot.grown && !slot.pinned {
+        // A pinned pool could never move its first pages to where they are needed later, and some
+        // drivers would not take them back.
+        let keeps_pages = self.has_quirk(Quirks::RELEASE_LEAKS | Quirks::RELEASE_NEEDS_UNRESERVE);
+        if !slot.grown && !slot.pinned && !keeps_pages {
             let used = self.pool_stats(pool).allocated_bytes + size;
             if used.max(slot.backed) <= self.policy.config.small_pool_size {
                 return FIRST;

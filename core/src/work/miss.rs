@@ -23,6 +23,8 @@ pub(crate) enum Target<'a> {
 pub(crate) struct Shortage {
     pub(crate) requested: u64,
     pub(crate) bytes: u64,
+    /// The total when the search began.
+    pub(crate) reserved: u64,
     pub(crate) stream: StreamIx,
     pub(crate) pool: PoolIx,
     /// The idle memory whose release would help.
@@ -52,6 +54,8 @@ pub(crate) struct Attempt {
     /// Under `cross_stream:wait`: grow only within the slack, as other streams may have memory.
     pub(crate) frugal: bool,
     next_lender: u32,
+    /// The total when the latest search began.
+    reserved: u64,
     started: bool,
     met_limit: bool,
     collected: bool,
@@ -170,6 +174,7 @@ impl<S: Storage> Heap<S> {
                 need.size
             },
             bytes: bytes.max(1),
+            reserved: attempt.reserved,
             stream: need.stream,
             pool: need.pool,
             scope: Scope::Unmovable { page_size, pool: own_limit.then_some(need.pool) },
@@ -209,6 +214,7 @@ impl<P: Platform> Work<'_, P> {
             let need = Need { own_only: need.own_only && !attempt.met_limit, ..need };
             let early = self.heap(|heap| {
                 heap.usable()?;
+                attempt.reserved = heap.tally.reserved();
                 heap.adopt_pending(need.zone, need.stream);
                 let served = heap.serve_cached(target, &need, attempt.met_limit)?;
                 Ok::<_, Error>(served.or_else(|| heap.collection(&need, attempt)))
