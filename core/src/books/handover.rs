@@ -10,6 +10,8 @@ use crate::platform::Storage;
 pub(crate) enum Handover {
     /// A miss or a poll. The requester keeps its own, so that they go on merging with its frees.
     Routine { requester: StreamIx },
+    /// A miss with slack to spare: only what retired streams have left.
+    Ownerless,
     /// Every stream that can be waited for has been.
     Full,
 }
@@ -49,7 +51,11 @@ impl<S: Storage> Heap<S> {
         if self.pools[pool].graph {
             return false;
         }
-        let Handover::Routine { requester } = occasion else { return true };
+        let requester = match occasion {
+            Handover::Full => return true,
+            Handover::Routine { requester } => requester,
+            Handover::Ownerless => owner,
+        };
         if owner == StreamIx::NIL || self.pools[pool].phase == Phase::Released {
             return !self.keeps_blocks_in_place(pool);
         }

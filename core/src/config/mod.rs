@@ -85,7 +85,8 @@ pub struct Config {
     /// The most memory to hold.
     pub limit: Limit,
     /// How far past the peak in use the allocator grows rather than move a page, as a share of
-    /// that peak. With `f64::INFINITY`, pages move only at the limit.
+    /// that peak. With `f64::INFINITY`, pages move, and memory passes between streams, only
+    /// near the limit.
     pub slack: f64,
     /// The page size for small requests: a power of two, raised to the device's granularity.
     pub small_page_size: u64,

@@ -186,7 +186,7 @@ impl<S: Storage> Heap<S> {
 impl<P: Platform> Work<'_, P> {
     pub(crate) fn advance(&mut self, target: Target<'_>, attempt: &mut Attempt) -> Result<Step> {
         // Another miss may have served this one while it waited for the slow lock.
-        let (need, served, lags) = self.heap(|heap| {
+        let (need, served, occasion) = self.heap(|heap| {
             let need = heap.resolve_target(target)?;
             if !core::mem::replace(&mut attempt.started, true) {
                 heap.tally.counts.misses += 1;
@@ -197,15 +197,13 @@ impl<P: Platform> Work<'_, P> {
                 Some(block) => Some(heap.complete(target, block, &need)),
                 None => heap.serve_cached(target, &need, false)?,
             };
-            let lags =
-                need.kind != Kind::Ordered || attempt.met_limit || heap.tally.pending_blocks() > 0;
-            Ok::<_, Error>((need, served, lags))
+            Ok::<_, Error>((need, served, heap.occasion(&need, attempt)))
         })?;
         if let Some(step) = served {
             return Ok(step);
         }
-        if lags {
-            self.take_stock(need.stream, Handover::Routine { requester: need.stream })?;
+        if let Some(occasion) = occasion {
+            self.take_stock(need.stream, occasion)?;
             if self.heap(|heap| attempt.may_map(heap).is_ok()) {
                 self.unmap_finished(true);
             }
@@ -312,6 +310,33 @@ impl<P: Platform> Work<'_, P> {
 }
 
 impl<S: Storage> Heap<S> {
+    /// What a miss should take in before it grows; `None` if it need not ask the streams at all.
+    fn occasion(&self, need: &Need, attempt: &Attempt) -> Option<Handover> {
+        let routine = Some(Handover::Routine { requester: need.stream });
+        let pending = self.tally.pending_bytes();
+        if attempt.met_limit {
+            return routine;
+        }
+        if need.kind == Kind::Ordered {
+            return routine.filter(|_| pending > 0);
+        }
+        // With slack to spare for the whole job, each stream keeps a cache of its own, and pending
+        // blocks come back in bulk: memory that passes between streams never stops causing misses.
+        let (job, reserved) = (self.tally.highest_use() + need.size, self.tally.reserved());
+        let spare = (self.slack_ceiling(need.size).min(self.policy.collection_threshold()))
+            .saturating_sub(reserved)
+            .min(attempt.room(self, need))
+            .min(self.pool_room(need.pool));
+        if spare / 2 < job.max(self.zones[need.zone].page_size)
+            || self.draining
+            || need.kind.returns_each_block()
+        {
+            return routine;
+        }
+        let due = pending >= job || self.streams.iter().any(|(_, slot)| slot.is_retired());
+        due.then_some(Handover::Ownerless)
+    }
+
     /// Puts the embedder's segment in the books. After an error it is still in `attempt`.
     fn take_custom(&mut self, need: &Need, attempt: &mut Attempt) -> Result<Option<BlockIx>> {
         let Some((segment, at)) = attempt.custom else { return Ok(None) };

@@ -8,8 +8,9 @@ use pagequilt_files::trace::Event;
 use pagequilt_runtime::{Allocator, Config, Device};
 use std::time::Instant;
 
-/// As many as the peer runs after its first.
-const WARM_PASSES: usize = 3;
+/// Warm passes, as in the peer: this many, or fewer once they have taken this many seconds.
+const WARM_PASSES: usize = 20;
+const WARM_SECONDS: f64 = 0.5;
 const BACKGROUND_BLOCKS: usize = 1_000_000;
 
 /// The calls of a workload, and a place for each of its blocks.
@@ -54,8 +55,14 @@ impl<F: Front> Run<F> {
     /// The first pass's milliseconds, and the nanoseconds a call of the fastest later one.
     fn cold_and_warm(&mut self) -> Result<(f64, f64)> {
         let cold = self.pass(|| ())?;
-        let warm =
-            (0..WARM_PASSES).try_fold(f64::MAX, |best, _| self.pass(|| ()).map(|s| best.min(s)))?;
+        let (mut warm, mut spent) = (f64::MAX, 0.0);
+        for _ in 0..WARM_PASSES {
+            let seconds = self.pass(|| ())?;
+            (warm, spent) = (warm.min(seconds), spent + seconds);
+            if spent >= WARM_SECONDS {
+                break;
+            }
+        }
         Ok((cold * 1e3, warm * 1e9 / self.calls.len() as f64))
     }
 
