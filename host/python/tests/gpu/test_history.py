@@ -47,12 +47,15 @@ def test_frames_are_kept_where_the_context_says(context):
     assert ("empty_cache" in names(entries("segment_unmap")[0])) == (context == "all")
 
 
-def test_frames_include_cpp_and_torchscript():
-    record(stacks="all")
-    unit = torch.jit.CompilationUnit("def scripted():\n  return torch.empty(99, device='cuda')")
-    found = names(block_of(unit.scripted()))
-    assert "scripted" in found
-    assert any("empty_cuda" in name for name in found)
+@pytest.mark.parametrize(("stacks", "function"), [("python", "scripted"), ("all", "empty_cuda")])
+def test_frames_include_torchscript_and_cpp(stacks, function):
+    record(stacks=stacks)
+
+    @torch.jit.script
+    def scripted():
+        return torch.rand(99, device="cuda")
+
+    assert any(function in name for name in names(block_of(scripted())))
 
 
 def test_entries_come_in_order_with_their_stream_time_and_metadata():
