@@ -50,7 +50,8 @@ extern "C" __global__ void pagequilt_delay(u64 nanoseconds, u64, u64, u64) {
 extern "C" __global__ void pagequilt_signal(
     unsigned* word, u64 wide, u64 nanoseconds, volatile unsigned* flag) {
     const unsigned from = wide;
-    const u64 start = now(), limit = ticks(nanoseconds);
+    // Once one signal has given up, the rest get one try each, so that time-outs do not add up.
+    const u64 start = now(), limit = *flag ? 0 : ticks(nanoseconds);
     __threadfence_system();
     for (;;) {
         // The clock is read before the word, so a kernel that was descheduled gets one more try.

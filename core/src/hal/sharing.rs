@@ -27,6 +27,7 @@ pub trait Signals {
     fn wait_signal(&self, stream: StreamHandle, word: Address, timeout: Duration) -> Result<()>;
 
     /// Waits for the stream. Fails with [`TimedOut`](super::ErrorKind::TimedOut) if one of its
-    /// signals gave up since the last call; the device stays usable.
+    /// signals gave up since the last call; the device stays usable. Until then, each signal after
+    /// the one that gave up is tried only once, so that time-outs do not add up.
     fn finish_signals(&self, stream: StreamHandle) -> Result<()>;
 }

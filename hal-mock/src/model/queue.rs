@@ -173,7 +173,7 @@ impl World {
             if self.operations_run > before {
                 continue;
             }
-            if Instant::now() < deadline {
+            if Instant::now() < deadline && !self.streams[stalled].signal_timed_out {
                 return Some(stall);
             }
             let stream = &mut self.streams[stalled];

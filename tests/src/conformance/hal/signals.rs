@@ -48,6 +48,8 @@ fn a_signal_that_cannot_proceed_times_out_and_the_device_goes_on(rig: &Rig) -> S
     signals.put_signal(stream, word, PATIENT)?;
     signals.finish_signals(stream)?;
     signals.put_signal(stream, word, BRIEF)?;
+    // Behind a signal that gave up, this one gives up at once. A HAL that waits hangs here.
+    signals.put_signal(stream, word, PATIENT * 100)?;
     fails_with(ErrorKind::TimedOut, signals.finish_signals(stream))?;
     rig.expect_bytes(stream, word, &[1, 0, 0, 0, 0, 0, 0, 0])
 }
