@@ -1,12 +1,11 @@
 //! A miss: everything that can be tried for a request without waiting on the host.
 
 use super::paged::{Growth, Place};
-use super::{CustomSegment, Work};
+use super::{Attempt, CustomSegment, Work};
 use crate::books::{BlockIx, Goal, Handover, Heap, Kind, Need, PoolIx, Scope, StreamIx};
 use crate::config::CrossStream;
-use crate::hal::Quirks;
 use crate::platform::{Platform, Storage};
-use crate::{Address, Block, Error, GrowableId, Request, Result, TableName, Wait};
+use crate::{Block, Error, GrowableId, Request, Result, TableName, Wait};
 
 /// What memory is wanted for.
 #[derive(Clone, Copy, Debug)]
@@ -41,66 +40,6 @@ pub(crate) enum Step {
     /// This much idle memory should go before the total grows.
     Collect(Scope, u64),
     Short(Shortage),
-}
-
-/// What a request remembers while it holds no lock.
-#[derive(Debug, Default)]
-pub(crate) struct Attempt {
-    pub(crate) wait: Wait,
-    /// What the device turned out to allow, if that is less than the limit.
-    ceiling: Option<u64>,
-    pub(crate) device_full: bool,
-    pub(crate) misaligned: bool,
-    /// Under `cross_stream:wait`: grow only within the slack, as other streams may have memory.
-    pub(crate) frugal: bool,
-    next_lender: u32,
-    /// The total when the latest search began.
-    reserved: u64,
-    started: bool,
-    met_limit: bool,
-    collected: bool,
-    /// The times that the device refused, since memory was last released or waited for.
-    refusals: u8,
-    /// A segment from the embedder's function, not yet in the books.
-    pub(crate) custom: Option<(CustomSegment, Address)>,
-}
-
-impl Attempt {
-    pub(crate) fn new(wait: Wait) -> Self {
-        Self { wait, ..Self::default() }
-    }
-
-    /// Time has passed, so all is worth trying again.
-    pub(crate) fn restart(&mut self) {
-        (self.ceiling, self.next_lender, self.refusals) = (None, 0, 0);
-    }
-
-    pub(crate) fn note_device_full(&mut self, ceiling: u64) {
-        self.ceiling = Some(ceiling.min(self.ceiling.unwrap_or(u64::MAX)));
-        self.refusals = self.refusals.saturating_add(1);
-        self.device_full = true;
-    }
-
-    /// The driver refused a segment or a page of `bytes`. A smaller one may still do.
-    pub(crate) fn note_refusal(&mut self, reserved: u64, bytes: u64) {
-        self.note_device_full(reserved + bytes - 1);
-    }
-
-    pub(crate) fn device_refused(&self) -> bool {
-        self.refusals > 0
-    }
-
-    /// How many more bytes may be taken from the device.
-    pub(crate) fn room<S: Storage>(&self, heap: &Heap<S>, need: &Need) -> u64 {
-        let frugal = if self.frugal { heap.slack_ceiling(need.size) } else { u64::MAX };
-        let ceiling = heap.policy.limit.min(self.ceiling.unwrap_or(u64::MAX)).min(frugal);
-        ceiling.saturating_sub(heap.tally.reserved())
-    }
-
-    pub(crate) fn may_map<S: Storage>(&self, heap: &Heap<S>) -> Result<()> {
-        let stalls = self.wait < Wait::Anything && heap.has_quirk(Quirks::MAP_STALLS);
-        if stalls { Err(Error::WouldBlock) } else { Ok(()) }
-    }
 }
 
 impl<S: Storage> Heap<S> {

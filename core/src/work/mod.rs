@@ -1,6 +1,7 @@
 //! Device work: all that is done under the slow lock. The fast lock is taken only in short spells,
 //! and never across a driver call. Nothing here waits for queued work.
 
+mod attempt;
 mod fences;
 mod guard;
 mod mappings;
@@ -15,8 +16,9 @@ mod segments;
 mod share;
 mod spares;
 
+pub(crate) use attempt::Attempt;
 pub(crate) use mappings::{MappingSlot, Mappings, Role};
-pub(crate) use miss::{Attempt, Shortage, Step, Target};
+pub(crate) use miss::{Shortage, Step, Target};
 pub(crate) use pages::pages_of;
 pub(crate) use pause::Saves;
 pub(crate) use release::twice;
