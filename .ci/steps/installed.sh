@@ -24,16 +24,8 @@ check_crates() {
   mkdir -p program/src
   printf '[package]\nname = "program"\nedition = "2024"\n[dependencies]\npagequilt-runtime = %s\n' \
     "$1" > program/Cargo.toml
-  cat > program/src/main.rs <<'END'
-use pagequilt_runtime::{Allocator, DeviceChoice, MIB};
-
-fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let allocator = Allocator::open(DeviceChoice::Mock)?;
-    allocator.free(allocator.allocate(64 * MIB, allocator.create_stream()?)?)?;
-    assert!(allocator.trim()? >= 64 * MIB);
-    Ok(())
-}
-END
+  # The README's first Rust example, as it stands.
+  awk '/^```rust/ { inside = 1; next } inside && /^```/ { exit } inside' "$root/README.md" > program/src/main.rs
   cargo run --manifest-path program/Cargo.toml
 }
 
