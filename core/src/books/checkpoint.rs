@@ -46,6 +46,8 @@ impl<S: Storage> Heap<S> {
                 let _ = self.free(block);
             }
         }
+        // Reviving carves up free blocks, so those just freed must be on their shelves.
+        self.merge_recent();
         self.end_pending_in(pool);
         wanted.iter().try_for_each(|info| self.revive(info))
     }

@@ -112,7 +112,7 @@ impl Model {
         Some(model)
     }
 
-    pub(crate) fn step(&mut self, op: Op) {
+    pub(crate) fn step(&mut self, op: Op, walk_books: bool) {
         let before = self.holdings();
         match op {
             Op::Allocate { stream, size } => self.allocate(stream, size, Options::default()),
@@ -135,6 +135,10 @@ impl Model {
             Op::Misuse(misuse) => self.misuse(misuse),
             Op::Meanwhile { spell, does } => return self.intrusions.push((spell, does)),
             Op::Fail(failure) => return self.failures.push(failure),
+        }
+        // First, since statistics may never end on books that are corrupt.
+        if walk_books {
+            self.audit_books();
         }
         self.audit(&before);
     }

@@ -86,9 +86,8 @@ impl Program {
     /// Walks all the books only once in `every` operations, which is much faster.
     pub(crate) fn run_auditing(&self, every: usize) -> usize {
         let Some(mut model) = Model::new(&self.setup) else { return 0 };
-        for ops in self.ops.chunks(every) {
-            ops.iter().for_each(|&op| model.step(op));
-            model.audit_books();
+        for (left, &op) in (0..self.ops.len()).rev().zip(&self.ops) {
+            model.step(op, left % every == 0);
         }
         model.finish(self.abrupt);
         self.ops.len()

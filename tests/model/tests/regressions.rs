@@ -122,3 +122,15 @@ fn a_request_that_may_not_wait_leaves_outgrown_pages_mapped_where_unmapping_stal
     let ops = [allocate(0, Size::Quarters(1)), free(0), Care(CareOp::Synchronize), hurried];
     run(|setup| (setup.profile, setup.config.small_pool_size) = (Profile::Hip62, 16 * MIB), &ops);
 }
+
+#[test]
+fn a_restore_revives_a_block_over_a_small_one_that_it_has_just_freed() {
+    let options = Options { pool: Some(1), ..Options::default() };
+    let small = |bytes| AllocateWith { stream: 0, size: Size::Bytes(bytes), options };
+    let (create, capture) =
+        (Pool(PoolOp::CreatePaged), Graph(GraphOp::Begin { pool: 0, stream: 0 }));
+    let (checkpoint, restore) = (Graph(GraphOp::Checkpoint(0)), Graph(GraphOp::Restore(0)));
+    // The first request sets up the stream's free lists before the capture pins the pool.
+    let ops = [create, small(9000), capture, checkpoint, free(0), small(4000), restore];
+    run(|_| {}, &ops);
+}
