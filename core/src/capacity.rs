@@ -52,7 +52,7 @@ impl Capacity {
             mappings: narrow(2 * pages + 2),
             regions: narrow(if live < pages { live } else { pages } + 8),
             streams,
-            free_lists: narrow(books::CLASSES as u64 * (streams as u64 + 2)),
+            free_lists: narrow((books::CLASSES as u64 + 1) * (streams as u64 + 2)),
             holds: if streams > 1 { narrow(2 * live) } else { 0 },
             pools: 1,
             imports: 0,

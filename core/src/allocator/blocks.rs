@@ -4,7 +4,7 @@ use super::Allocator;
 use crate::books::{Aftercare, Handover, StreamIx};
 use crate::platform::{Lock, Platform};
 use crate::work::Target;
-use crate::{Address, Block, Error, Request, Result, StreamId};
+use crate::{Address, Block, Error, Request, Result, StreamId, TableName, Wait};
 
 impl<P: Platform> Allocator<P> {
     /// Allocates `bytes` for work that is queued on `stream` from now on. O(1) when a cached block
@@ -38,10 +38,14 @@ impl<P: Platform> Allocator<P> {
 
     #[inline(never)]
     fn allocate_slowly(&self, request: &Request) -> Result<Block> {
-        match self.heap(|heap| heap.serve_request(request))? {
-            Some(block) => Ok(block),
-            None => self.obtain(Target::Request(request), request.wait)?.ok_or(Error::WouldBlock),
-        }
+        self.with_room(request.wait > Wait::CachedOnly, || {
+            match self.heap(|heap| heap.serve_request(request))? {
+                Some(block) => Ok(block),
+                None => {
+                    self.obtain(Target::Request(request), request.wait)?.ok_or(Error::WouldBlock)
+                }
+            }
+        })
     }
 
     /// Frees a block. Its stream may reuse it at once, and others once the work queued so far has
@@ -94,20 +98,41 @@ impl<P: Platform> Allocator<P> {
     /// Notes that work on `stream` uses the block too, so that after its free it is not reused
     /// until that work has ended. Ordering that work after the block's own is the caller's job.
     pub fn record_stream(&self, block: &Block, stream: StreamId) -> Result<()> {
-        self.books.with(|heap| heap.record_use(heap.block_or_error(block)?, heap.stream(stream)?))
+        self.with_room(true, || {
+            self.books
+                .with(|heap| heap.record_use(heap.block_or_error(block)?, heap.stream(stream)?))
+        })
+    }
+
+    /// Pending blocks take up slots until a miss finds them finished, and none may have come. So if
+    /// a table is full, and the driver may be called, looks for such blocks and tries once more.
+    #[inline]
+    fn with_room<T>(&self, may_call: bool, call: impl Fn() -> Result<T>) -> Result<T> {
+        match call() {
+            Err(Error::TableFull(TableName::Holds | TableName::Blocks)) if may_call => {
+                if self.heap(|heap| heap.tally.pending_blocks() > 0) {
+                    self.try_work(|work| work.take_stock(StreamIx::NIL, Handover::Ownerless));
+                }
+                call()
+            }
+            outcome => outcome,
+        }
     }
 
     /// Frees a block whose last use is on `stream`, and fences that stream if it is
     /// [foreign](crate::StreamOptions::foreign). After an error the block is still live, and can
     /// be freed by its address even if it was sealed.
     pub fn free_on(&self, block: Block, stream: StreamId) -> Result<()> {
-        let (aftercare, foreign) = self.books.with(|heap| {
-            let found = heap.block_or_error(&block)?;
-            heap.blocks[found].set_sealed(false);
-            let index = heap.stream(stream)?;
-            heap.record_use(found, index)?;
-            Ok::<_, Error>((heap.free(found), heap.streams[index].foreign))
-        })?;
+        let free = || {
+            self.books.with(|heap| {
+                let found = heap.block_or_error(&block)?;
+                heap.blocks[found].set_sealed(false);
+                let index = heap.stream(stream)?;
+                heap.record_use(found, index)?;
+                Ok::<_, Error>((heap.free(found), heap.streams[index].foreign))
+            })
+        };
+        let (aftercare, foreign) = self.with_room(true, free)?;
         if foreign {
             // If this is skipped or fails, a later fence or a device synchronisation stands in.
             self.try_work(|work| {

@@ -30,7 +30,7 @@ impl<P: Platform> Allocator<P> {
         self.synchronize_if_needed()?;
         self.work(|work| work.catch_up(StreamIx::NIL, Handover::Full))?;
         self.drain(&[Kind::Plain, Kind::Custom, Kind::Arena])?;
-        let spare = self.heap(|heap| heap.tally.reserved().saturating_sub(heap.policy.floor));
+        let spare = self.heap(|heap| heap.above_floor());
         self.release(Scope::All, spare, true)?;
         self.work(|work| {
             for pool in work.heap(|heap| heap.pools.indices()) {

@@ -45,13 +45,13 @@ impl Live {
     /// Raises the peaks, and shares out the room below them, `first` class first.
     #[inline(never)]
     fn renew(&mut self, first: usize) {
-        let current = [self.current(0), self.current(1)];
-        for at in 0..3 {
-            let total = current[0][at] + current[1][at];
+        let pairs = self.current(0).into_iter().zip(self.current(1)).map(<[u64; 2]>::from);
+        for (at, current) in pairs.enumerate() {
+            let total = current[0] + current[1];
             self.peak[at] = self.peak[at].max(total);
             let mut room = self.peak[at] - total;
             for index in [first, 1 - first] {
-                let (class, now) = (&mut self.classes[index], current[index][at]);
+                let (class, now) = (&mut self.classes[index], current[index]);
                 class.peak[at] = class.peak[at].max(now);
                 class.allowance[at] = room.min(class.peak[at] - now);
                 class.ceiling[at] = now + class.allowance[at];

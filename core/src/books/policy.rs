@@ -1,6 +1,6 @@
 //! The settings, resolved against a device, and the sizes that follow from them.
 
-use super::{Heap, Kind, PoolIx};
+use super::{Heap, Kind, Need, PoolIx};
 use crate::config::{CrossStream, Limit};
 use crate::hal::Quirks;
 use crate::platform::Storage;
@@ -13,11 +13,15 @@ pub(crate) const SMALL: usize = 0;
 pub(crate) const MEDIUM: usize = 1;
 pub(crate) const LARGE: usize = 2;
 
-/// The class of the one zone of a pool that is still small. It is left to drain once the pool grows.
+/// The class of medium and large requests, on small pages, while their pool is still small. Its
+/// zone is left to drain once the pool has grown.
 pub(crate) const FIRST: usize = 3;
 
 /// The largest request of the small class.
 pub(crate) const SMALL_MAX: u64 = MIB;
+
+/// A small pool stays on small pages up to twice as long while this share of it is idle.
+const IDLE_SHARE: u64 = 16;
 
 /// Past this multiple of the peak in use, idle pages of another size go before the total grows.
 const GROWTH_BOUND: f64 = 1.10;
@@ -154,7 +158,9 @@ impl<S: Storage> Heap<S> {
 
     /// The total past which idle pages of another size go first.
     pub(crate) fn growth_bound(&self, size: u64) -> u64 {
-        scale(self.peak_with(size), GROWTH_BOUND).max(self.slack_ceiling(size))
+        scale(self.peak_with(size), GROWTH_BOUND)
+            .max(self.slack_ceiling(size))
+            .max(self.policy.floor)
     }
 
     /// How much idle plain memory should go before a segment is taken. The driver's free is slow and
@@ -166,7 +172,7 @@ impl<S: Storage> Heap<S> {
     }
 
     /// The zone that serves a size in a pool, as its class and page size.
-    pub(crate) fn zone_for(&mut self, pool: PoolIx, size: u64) -> (u32, u64) {
+    pub(crate) fn zone_for(&self, pool: PoolIx, size: u64) -> (u32, u64) {
         let (slot, class) = (self.pools[pool], self.policy.class_of(size));
         let class = match slot.kind {
             Kind::Paged => self.paged_class(pool, size),
@@ -178,23 +184,45 @@ impl<S: Storage> Heap<S> {
         (class as u32, if slot.kind == Kind::Paged { page_size } else { 0 })
     }
 
-    fn paged_class(&mut self, pool: PoolIx, size: u64) -> usize {
-        let slot = self.pools[pool];
-        // A pinned pool could never move its first pages to where they are needed later, and some
-        // drivers would not take them back.
-        let keeps_pages = self.has_quirk(Quirks::RELEASE_LEAKS | Quirks::RELEASE_NEEDS_UNRESERVE);
-        if !slot.grown && !slot.pinned && !keeps_pages {
-            let used = self.pool_stats(pool).allocated_bytes + size;
-            if used.max(slot.backed) <= self.policy.config.small_pool_size {
-                return FIRST;
-            }
-            self.pools[pool].grown = true;
-            self.forget_routes();
-        }
+    fn paged_class(&self, pool: PoolIx, size: u64) -> usize {
         match self.policy.class_of(size) {
-            MEDIUM if slot.pinned || !self.pins.keeps_medium_apart() => LARGE,
+            SMALL => SMALL,
+            _ if self.is_still_small(pool, size) => FIRST,
+            MEDIUM if self.pools[pool].pinned || !self.pins.keeps_medium_apart() => LARGE,
             class => class,
         }
+    }
+
+    fn is_still_small(&self, pool: PoolIx, size: u64) -> bool {
+        let slot = &self.pools[pool];
+        // A pinned pool could never move its first pages to where they are needed later, and some
+        // drivers would not take them back.
+        let has_begun = || self.zones_of(pool).any(|zone| self.zones[zone].class == FIRST as u32);
+        let keeps_pages = self.has_quirk(Quirks::RELEASE_LEAKS | Quirks::RELEASE_NEEDS_UNRESERVE);
+        if slot.grown || keeps_pages || (slot.pinned && !has_begun()) {
+            return false;
+        }
+        let in_use = self.pool_stats(pool).allocated_bytes;
+        let (wanted, idle) = (slot.backed.max(in_use + size), slot.backed - in_use);
+        // Idle pages that queued work may still use could not be released, only held twice.
+        let stretch = if idle > wanted / IDLE_SHARE && has_begun() { 2 } else { 1 };
+        wanted <= self.policy.config.small_pool_size.saturating_mul(stretch)
+    }
+
+    /// Called before pages are mapped for a request. Returns how much of what the pools have
+    /// outgrown may be released.
+    pub(crate) fn note_growth(&mut self, need: &Need) -> u64 {
+        let class = self.zones[need.zone].class as usize;
+        if matches!(class, MEDIUM | LARGE)
+            && !core::mem::replace(&mut self.pools[need.pool].grown, true)
+        {
+            self.forget_routes();
+        }
+        self.above_floor()
+    }
+
+    pub(crate) fn above_floor(&self) -> u64 {
+        self.tally.reserved().saturating_sub(self.policy.floor)
     }
 
     /// Addresses are cheap, and those in use can reach six times the peak. An importer mirrors a

@@ -87,6 +87,11 @@ impl<S: Storage> Heap<S> {
         self.add_reference(pool);
         let slot = &mut self.pools[pool];
         (slot.captures, slot.graph, slot.pinned) = (slot.captures + 1, true, true);
+        for shelf in self.shelves.indices() {
+            if self.zones[self.shelves[shelf].zone].pool == pool {
+                self.shelves[shelf].recent_limit = Self::recent_limit(true);
+            }
+        }
         Ok(id)
     }
 

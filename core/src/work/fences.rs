@@ -1,7 +1,7 @@
 //! Fences: learning how far streams have got, and making one wait for another.
 
 use super::Work;
-use crate::books::{Fence, Handover, LAST_EPOCH, Need, StreamIx};
+use crate::books::{Fence, Handover, LAST_EPOCH, Need, Scope, StreamIx};
 use crate::hal::StreamHandle;
 use crate::platform::Platform;
 use crate::{Error, Result};
@@ -122,6 +122,7 @@ impl<P: Platform> Work<'_, P> {
         let _ = self.sweep_keeping_spares(keep_spares);
         if !keep_spares {
             let _ = self.drop_spares(0..u64::MAX);
+            self.release_pages(Scope::Outgrown, self.heap(|heap| heap.above_floor()), true);
         }
     }
 

@@ -10,6 +10,9 @@ use core::iter::successors;
 
 index!(MappingIx);
 
+/// A prime. With more, each of thousands of growable buffers would fault in a page of the table.
+const MOST_BUCKETS: u64 = 16_381;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Zeroable, NoUninit, CheckedBitPattern)]
 #[repr(u8)]
 pub(crate) enum Role {
@@ -72,7 +75,8 @@ impl<S: Storage> Mappings<S> {
 
     /// Neighbouring pages get neighbouring buckets, so that little of a big table is ever touched.
     fn bucket(&self, address: u64, bytes: u64) -> MappingIx {
-        MappingIx((address / bytes % (u64::from(self.table.capacity()) + 1)) as u32)
+        let buckets = (u64::from(self.table.capacity()) + 1).min(MOST_BUCKETS);
+        MappingIx((address / bytes % buckets) as u32)
     }
 
     fn chain(&self, bucket: MappingIx) -> impl Iterator<Item = MappingIx> {

@@ -272,7 +272,10 @@ impl<S: Storage> Heap<S> {
         {
             return routine;
         }
-        let due = pending >= job || self.streams.iter().any(|(_, slot)| slot.is_retired());
+        let crowded = self.holds.in_use() > self.holds.available()
+            || self.blocks.in_use() > self.spare_blocks();
+        let due =
+            pending >= job || crowded || self.streams.iter().any(|(_, slot)| slot.is_retired());
         due.then_some(Handover::Ownerless)
     }
 

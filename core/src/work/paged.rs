@@ -42,11 +42,12 @@ impl<P: Platform> Work<'_, P> {
     pub(crate) fn grow_paged(&mut self, need: &Need, attempt: &mut Attempt) -> Result<Growth> {
         let mut place = Place::Best(Goal::FewestMappings);
         let mut reserved = false;
-        self.heap(|heap| {
+        let spare = self.heap(|heap| {
             heap.survey_pins();
             heap.gauge_contention(need);
+            heap.note_growth(need)
         });
-        self.release_pages(Scope::Outgrown, u64::MAX, false);
+        self.release_pages(Scope::Outgrown, spare, true);
         loop {
             match (self.fill(place, need, attempt)?, place) {
                 (Some(Err(_)), Place::Best(Goal::FewestMappings)) => {

@@ -400,7 +400,7 @@ const char *pagequilt_version(void);
 // PAGEQUILT_NO_DEVICE.
 pagequilt_status pagequilt_device_count(const char *kind, size_t *count);
 
-// Opens an allocator on "cuda[:N]", "hip[:N]", "mock", or "auto": the first of those that exists.
+// Opens an allocator on `cuda[:N]`, `hip[:N]`, `mock`, or `auto`: the first of those that exists.
 // `settings`, such as "limit:8GiB", apply on top of the environment's, and may be null.
 pagequilt_status pagequilt_open(const char *device,
                                 const char *settings,

@@ -53,7 +53,7 @@ pub unsafe extern "C" fn pagequilt_device_count(
     })
 }
 
-/// Opens an allocator on "cuda[:N]", "hip[:N]", "mock", or "auto": the first of those that exists.
+/// Opens an allocator on `cuda[:N]`, `hip[:N]`, `mock`, or `auto`: the first of those that exists.
 /// `settings`, such as "limit:8GiB", apply on top of the environment's, and may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagequilt_open(

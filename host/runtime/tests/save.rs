@@ -10,7 +10,9 @@ fn allocator(history: u32) -> Allocator {
     let mut capacity = Builder::default_capacity();
     capacity.history = history;
     let device = MockDevice::builder(Profile::Cuda).ordinal(1).build();
-    Allocator::builder().config(Config::default()).capacity(capacity).build(device).unwrap()
+    // Large pages from the start, so that the tests can count them.
+    let config: Config = "small_pool_size:0".parse().unwrap();
+    Allocator::builder().config(config).capacity(capacity).build(device).unwrap()
 }
 
 #[test]

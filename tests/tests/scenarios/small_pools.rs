@@ -60,3 +60,72 @@ fn prewarmed_memory_is_served_from_the_cache_across_the_change_of_page_size() {
         }
     }
 }
+
+#[test]
+fn a_refused_request_leaves_prewarmed_memory_where_it_was() {
+    let rig = Rig::by_default(mock(Profile::Cuda).total_bytes(4 * GIB).build());
+    let [stream] = rig.streams();
+    rig.prewarm(400 * MIB).unwrap();
+    rig.set_floor(400 * MIB);
+    let cached = |bytes| rig.allocate_with(Request::new(bytes, stream).waiting(Wait::CachedOnly));
+    assert_eq!(cached(2 * GIB), Err(Error::WouldBlock));
+    rig.churn(4 * MIB, stream);
+    assert_eq!(rig.reserved(), 400 * MIB);
+    rig.free(cached(100 * MIB).unwrap()).unwrap();
+}
+
+#[test]
+fn outgrown_pages_are_released_only_down_to_the_floor() {
+    let rig = Rig::by_default(mock(Profile::Cuda).total_bytes(4 * GIB).build());
+    let [stream] = rig.streams();
+    rig.prewarm(400 * MIB).unwrap();
+    rig.set_floor(3 * GIB);
+    rig.churn(2 * GIB, stream);
+    assert_eq!(rig.reserved(), 2 * GIB + 400 * MIB);
+    rig.set_floor(0);
+    rig.poll().unwrap();
+    assert_eq!(rig.reserved(), 2 * GIB);
+}
+
+#[test]
+fn a_job_just_past_the_small_size_reuses_its_busy_pages() {
+    let rig = Rig::by_default(mock(Profile::Cuda).total_bytes(4 * GIB).build());
+    let [stream] = rig.streams();
+    rig.churn(500 * MIB, stream);
+    rig.churn(514 * MIB, stream);
+    assert_eq!(rig.reserved(), 514 * MIB);
+}
+
+#[test]
+fn a_capture_reuses_the_pages_of_its_warm_up() {
+    let rig = Rig::by_default(mock(Profile::Cuda).build());
+    let ([stream], pool) = (rig.streams(), rig.pool());
+    rig.give(rig.take_in(pool, 400 * MIB, stream));
+    let capture = rig.begin_capture(pool).unwrap();
+    rig.give(rig.take_in(pool, 400 * MIB, stream));
+    rig.end_capture(capture).unwrap();
+    assert_eq!(rig.reserved(), 400 * MIB);
+}
+
+#[test]
+fn small_and_large_memory_are_counted_apart_in_a_small_pool() {
+    let rig = Rig::by_default(mock(Profile::Cuda).build());
+    let [stream] = rig.streams();
+    let blocks = [4 * KIB, 4 * MIB].map(|bytes| rig.take(bytes, stream));
+    let reserved = rig.stats().reserved_bytes;
+    assert_eq!((reserved.small.current, reserved.large.current), (2 * MIB, 4 * MIB));
+    rig.give_all(blocks);
+}
+
+#[test]
+fn finished_holds_make_room_in_a_full_table() {
+    let device = mock(Profile::Cuda).lag(Lag::Idle).build();
+    let rig = Rig::by_default_with(device, Capacity::for_budget(GIB, 4, 2));
+    let [stream, other] = rig.streams();
+    for _ in 0..100 {
+        let block = rig.allocate(512, stream).unwrap();
+        rig.record_stream(&block, other).unwrap();
+        rig.free(block).unwrap();
+    }
+    assert_eq!(rig.reserved(), 2 * MIB);
+}
