@@ -11,7 +11,7 @@ make --silent -C host/c header CBINDGEN="$tools/bin/cbindgen" HEADER="$tools/pag
 diff -u host/c/include/pagequilt.h "$tools/pagequilt.h"
 
 make --silent -C host/c install PREFIX="$tools/prefix" PROFILE=dev
-export PKG_CONFIG_PATH=$tools/prefix/lib/pkgconfig LD_LIBRARY_PATH=$tools/prefix/lib:$tools/driver
+export PKG_CONFIG_PATH=$tools/prefix/lib/pkgconfig LD_LIBRARY_PATH=$tools/prefix/lib
 read -ra flags <<< "-g -Wall -Wextra -Wpedantic -Werror $(pkg-config --cflags --libs pagequilt)"
 c++ -std=c++11 -fsyntax-only -Wall -Wextra -Wpedantic -Werror -x c++ host/c/include/pagequilt.h
 
@@ -24,4 +24,4 @@ checked "$tools/interface"
 cargo build --quiet -p pagequilt-stand-in
 cp "${CARGO_TARGET_DIR:-target}/debug/libpagequilt_stand_in.so" "$tools/driver/libcuda.so"
 cc -std=c99 host/c/tests/native_streams.c "${flags[@]}" -L"$tools/driver" -lcuda -o "$tools/native_streams"
-PAGEQUILT_STAND_IN=cuda "$tools/native_streams"
+PAGEQUILT_STAND_IN=cuda LD_LIBRARY_PATH=$LD_LIBRARY_PATH:$tools/driver "$tools/native_streams"
