@@ -6,6 +6,9 @@ use std::cell::{Cell, RefCell};
 /// No call on the model's small devices needs nearly this many spells under the fast lock.
 const MOST_SPELLS: u32 = 2_000_000;
 
+/// In place of a spell's number: the first one after a fence is recorded.
+pub(crate) const AFTER_A_FENCE: u32 = u32::MAX;
+
 pub(crate) type Intruder = Box<dyn FnOnce()>;
 
 thread_local! {
@@ -29,6 +32,12 @@ pub(crate) fn start_call(intruders: Vec<(u32, Intruder)>) {
     SLOW_HELD.set(false);
     SPELLS.set(0);
     INTRUDERS.set(intruders);
+}
+
+pub(crate) fn note_fence() {
+    INTRUDERS.with_borrow_mut(|waiting| {
+        waiting.iter_mut().filter(|(at, _)| *at == AFTER_A_FENCE).for_each(|(at, _)| *at = 0);
+    });
 }
 
 /// Returns how many intruders never ran.

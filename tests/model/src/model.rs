@@ -60,6 +60,9 @@ impl Model {
         locks::start_call(Vec::new());
         let [device, second] = setup.devices();
         device.set_hook(|call| {
+            if call == Call::RecordFence {
+                locks::note_fence();
+            }
             assert!(!locks::fast_is_held(), "{call} was called under the fast lock");
             let waits = matches!(call, Call::WaitOnHost | Call::SynchronizeDevice);
             assert!(!(waits && locks::slow_is_held()), "{call} was called under the slow lock");
@@ -152,9 +155,14 @@ impl Model {
     pub(crate) fn contended<T>(&mut self, call: impl FnOnce(&Allocator) -> T) -> T {
         let waiting = self.intrusions.len();
         let intruders = self.intrusions.iter().map(|&(spell, does)| {
-            // Half of them come early, where short calls can meet them too.
-            let spell = if spell % 2 == 0 { spell / 2 % 16 } else { spell / 2 };
-            (spell.into(), self.intruder(does))
+            let spell = match (spell % 2, does) {
+                // The narrowest race: this free must not count as covered by that fence.
+                (0, Intrusion::Free(_)) => locks::AFTER_A_FENCE,
+                // Early, where short calls can meet it too.
+                (0, _) => u32::from(spell / 2 % 16),
+                _ => u32::from(spell / 2),
+            };
+            (spell, self.intruder(does))
         });
         let answer = self.call_among(intruders.collect(), |allocator| call(allocator));
         if self.intruded || waiting > 3 {
@@ -268,8 +276,8 @@ impl Model {
     /// The call had to fail with `expected`, unless it failed sooner for a reason of its own.
     #[track_caller]
     pub(crate) fn expect_error<T: std::fmt::Debug>(&mut self, answer: Result<T>, expected: Error) {
+        assert!(!expected.to_string().is_empty());
         if answer.as_ref().err() != Some(&expected) {
-            assert!(!expected.to_string().is_empty());
             let value = self.accept(answer);
             assert!(value.is_none(), "{value:?} came in place of {expected:?}");
         }

@@ -14,10 +14,12 @@ fn or_explained<T>(answer: Result<T, impl Display>) -> Option<T> {
 pub fn config(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     let mut config = Config::default();
-    let applied = or_explained(config.apply(&text, |key| assert!(text.contains(key))));
+    let mut unused_keys = 0;
+    let applied = or_explained(config.apply(&text, |_| unused_keys += 1));
     assert_eq!(config.validate(), Ok(()));
     assert_eq!(text.parse().ok(), applied.map(|()| config.clone()));
-    assert!(applied.is_some() || config == Config::default(), "refused settings were applied");
+    let untouched = config == Config::default() && unused_keys == 0;
+    assert!(applied.is_some() || untouched, "refused settings were applied");
 }
 
 /// A size does not depend on letter case or spaces around it, and survives being written.

@@ -2,14 +2,14 @@
 
 use pagequilt::config::CrossStream;
 use pagequilt_hal_mock::Profile;
-use pagequilt_model::{Faults, Program, Setup, Tables};
+use pagequilt_model::{Faults, Intrusion, Op, Program, Setup, Tables};
 use std::ops::Range;
 
-fn run(seeds: Range<u64>, faults: Faults, adjust: impl Fn(&mut Setup)) {
+fn run(seeds: Range<u64>, faults: Faults, adjust: impl Fn(&mut Program)) {
     let mut operations = 0;
     for seed in seeds.clone() {
         let mut program = Program::from_seed(seed, faults);
-        adjust(&mut program.setup);
+        adjust(&mut program);
         match std::panic::catch_unwind(|| program.run()) {
             Ok(count) => operations += count as u64,
             Err(_) => panic!("seed {seed} fails, and so does:\n{}", program.shrunk()),
@@ -31,14 +31,14 @@ fn any_program_survives_failing_driver_calls() {
 #[test]
 fn every_profile_runs_cleanly() {
     for (&profile, first) in Profile::ALL.iter().zip((2000..).step_by(12)) {
-        run(first..first + 12, Faults::On, |setup| setup.profile = profile);
+        run(first..first + 12, Faults::On, |Program { setup, .. }| setup.profile = profile);
     }
 }
 
 #[test]
 fn pages_move_safely_under_every_cross_stream_mode() {
     for cross_stream in [CrossStream::Finished, CrossStream::Wait, CrossStream::Never] {
-        run(3000..3040, Faults::Off, |setup| {
+        run(3000..3040, Faults::Off, |Program { setup, .. }| {
             *setup = Setup::default();
             (setup.config.cross_stream, setup.config.slack) = (cross_stream, 0.0);
         });
@@ -50,8 +50,17 @@ fn a_full_table_loses_nothing() {
     let tables =
         [Tables::Blocks, Tables::Mappings, Tables::Regions, Tables::FreeLists, Tables::All];
     for (tables, first) in tables.into_iter().zip((4000..).step_by(20)) {
-        run(first..first + 20, Faults::On, |setup| {
+        run(first..first + 20, Faults::On, |Program { setup, .. }| {
             setup.tables = tables((setup.total_bytes / 7 % 251) as u8);
         });
     }
+}
+
+#[test]
+fn a_free_just_after_a_fence_is_not_covered_by_it() {
+    run(5000..5030, Faults::Off, |program| {
+        program.setup = Setup::default();
+        let racing = |(&op, block)| [Op::Meanwhile { spell: 0, does: Intrusion::Free(block) }, op];
+        program.ops = program.ops.iter().zip(0..=u8::MAX).flat_map(racing).collect();
+    });
 }
