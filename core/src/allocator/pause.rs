@@ -109,7 +109,8 @@ impl<P: Platform> Allocator<P> {
     fn refill(&self, pool: PoolIx) -> Result<()> {
         let bytes = self.books.with(|heap| heap.pools[pool].backed);
         let (restore, mut device_full) = (self.idle_copier(pool)?, false);
-        for last in [false, true] {
+        // The limit may be in the way of one try, and a full device of the next.
+        for last in [false, false, true] {
             let refilled = self.work(|work| work.refill_pool(pool, restore));
             if let Some(stream) = restore {
                 self.wait_for_copies(stream)?;

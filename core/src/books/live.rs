@@ -60,6 +60,7 @@ impl Live {
         }
     }
 
+    #[inline]
     pub(crate) fn current(&self, class: usize) -> Amounts {
         let class = &self.classes[class];
         core::array::from_fn(|at| class.ceiling[at].wrapping_sub(class.allowance[at]))

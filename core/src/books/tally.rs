@@ -107,11 +107,13 @@ impl Tally {
 
     #[inline(never)]
     fn note_active_peak(&mut self) {
+        let (small, large) = (self.live.current(0), self.live.current(1));
+        let [small_peak, large_peak, peak] = &mut self.active_peak;
         for at in [BLOCKS, BYTES] {
-            let [small, large] = [0, 1].map(|c| self.live.current(c)[at] + self.pending[c][at]);
-            for (peak, now) in self.active_peak.iter_mut().zip([small, large, small + large]) {
-                peak[at] = peak[at].max(now);
-            }
+            let (small, large) = (small[at] + self.pending[0][at], large[at] + self.pending[1][at]);
+            small_peak[at] = small_peak[at].max(small);
+            large_peak[at] = large_peak[at].max(large);
+            peak[at] = peak[at].max(small + large);
         }
     }
 
