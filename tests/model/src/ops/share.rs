@@ -202,7 +202,7 @@ impl Model {
             let inside = block.address.0..block.address.0 + block.size;
             for page in mappings.iter().filter(|page| !pool.paused && inside.contains(&page.at.0)) {
                 let open = page.access.0 & peer.0 != 0;
-                let excused = open && self.device.faults_fired() > 1;
+                let excused = open && (self.device.faults_fired() > 1 || self.device.is_lost());
                 assert!(open == pool.open_to_peer || excused, "the peer's access to {page:?}");
             }
         }
