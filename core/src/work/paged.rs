@@ -51,7 +51,8 @@ impl<P: Platform> Work<'_, P> {
         loop {
             match (self.fill(place, need, attempt)?, place) {
                 (Some(Err(_)), Place::Best(Goal::FewestMappings)) => {
-                    place = Place::Best(Goal::FewestPages);
+                    // A rollback frees a region that it leaves empty, so one may be needed again.
+                    (place, reserved) = (Place::Best(Goal::FewestPages), false);
                 }
                 (Some(growth), _) => return Ok(growth),
                 (None, _) if reserved => return Ok(Err(need.size)),
