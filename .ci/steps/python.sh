@@ -10,6 +10,7 @@ pip install --quiet --disable-pip-version-check ruff==0.17.8 mypy==2.5.0 pytest 
 ruff check --quiet
 ruff format --quiet --diff
 mypy
+mypy --python-version 3.11 scripts
 
 PAGEQUILT_PROFILE=dev pip install --quiet --disable-pip-version-check --force-reinstall host/python
 pytest --quiet -p no:cacheprovider host/python
