@@ -21,7 +21,9 @@ impl<S: Storage> Heap<S> {
     /// captured into it, or because ranks must agree on its offsets.
     pub(crate) fn keeps_blocks_in_place(&self, pool: PoolIx) -> bool {
         let slot = &self.pools[pool];
-        let deterministic = slot.pinned && self.policy.cross_stream == CrossStream::Never;
+        let deterministic = slot.pinned
+            && !slot.kind.returns_each_block()
+            && self.policy.cross_stream == CrossStream::Never;
         slot.captures > 0 || (deterministic && slot.phase != Phase::Released)
     }
 

@@ -43,9 +43,9 @@ impl<S: Storage> Heap<S> {
         let page_size = self.policy.page_sizes[LARGE];
         let (mut exposed, mut stranded) = (0, 0);
         for (block, slot) in self.blocks.iter() {
-            if !self.is_live_of_class(block, MEDIUM)
-                || self.zones[self.zone_of(block)].class != LARGE as u32
-            {
+            let zone = &self.zones[self.zone_of(block)];
+            let on_large_pages = zone.class == LARGE as u32 && zone.page_size != 0;
+            if !on_large_pages || !self.is_live_of_class(block, MEDIUM) {
                 continue;
             }
             let sides = [slot.before, slot.after];
