@@ -1,7 +1,7 @@
 #!/bin/bash
 # Usage: scripts/fuzz.sh SECONDS [TARGET...]
 # Fuzzes each target for that long, starting from fuzz/corpus. New inputs go to fuzz/target/corpus,
-# and failing ones to fuzz/artifacts.
+# and failing ones to fuzz/artifacts. SEED fixes the mutations, and RUNS caps the inputs tried.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 seconds=${1:?how many seconds?}
@@ -17,5 +17,5 @@ for target in ${*:-$(cargo fuzz list)}; do
   mkdir -p "fuzz/target/corpus/$target"
   cargo fuzz run "${options[@]}" "$target" {fuzz/target,fuzz}/corpus/"$target" -- \
     -max_total_time="$seconds" -max_len=2048 -len_control=0 -timeout=60 -verbosity=0 \
-    -print_funcs=0 -print_final_stats=1
+    -seed="${SEED:-0}" -runs="${RUNS:--1}" -print_funcs=0 -print_final_stats=1
 done
