@@ -122,7 +122,9 @@ impl<'a, P: Platform> Work<'a, P> {
     pub(crate) fn return_ordered(&mut self, block: BlockIx, caller: StreamIx) -> Result<bool> {
         let (slot, finished, orderer, handle) = self.heap(|heap| {
             let (slot, finished) = (heap.blocks[block], heap.is_finished(block));
-            let orderer = if finished { caller } else { heap.shelves[slot.shelf].owner };
+            // Nobody's block may have been taken on the service stream, which no epoch covers.
+            let owner = heap.shelves[slot.shelf].owner;
+            let orderer = if finished && owner != StreamIx::NIL { caller } else { owner };
             let handle = heap.may_fence(orderer, caller).then(|| heap.streams[orderer].handle());
             (slot, finished, orderer, handle)
         });
