@@ -27,7 +27,7 @@ pub use error::{DriverError, ErrorKind, Result};
 pub use graphs::{GraphHandle, Graphs};
 pub use memory::{OrderedMemory, OrderedUsage, PlainMemory};
 pub use sharing::{OsHandle, Sharing, Signals};
-pub use streams::{FenceHandle, StreamHandle, Streams};
+pub use streams::{DeviceFences, FenceHandle, StreamHandle, Streams};
 pub use transfer::{HostHandle, HostMemory, Probe, Transfer};
 pub use virtual_memory::{DeviceSet, PageFlags, PageHandle, VirtualMemory};
 
@@ -47,6 +47,10 @@ bitflags::bitflags! {
         const RELEASE_NEEDS_UNRESERVE = 1 << 3;
         /// A released page's memory never returns.
         const RELEASE_LEAKS = 1 << 4;
+        /// `unmap` waits for every stream of each device that has access.
+        const UNMAP_SYNCHRONIZES = 1 << 5;
+        /// Writes to a fresh mapping can be lost, so pages are used only on request.
+        const MAPPINGS_LOSE_WRITES = 1 << 6;
     }
 }
 
@@ -66,8 +70,18 @@ pub trait Device {
         Quirks::empty()
     }
 
+    /// Whether the device's memory is the host's own, so that taking all of it starves the host.
+    fn is_integrated(&self) -> bool {
+        false
+    }
+
     /// Streams and fences, which every device has.
     fn streams(&self) -> &dyn Streams;
+
+    /// Fences behind every stream at once.
+    fn device_fences(&self) -> Option<&dyn DeviceFences> {
+        None
+    }
 
     /// Pages that are mapped at addresses of the caller's choice.
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
@@ -129,8 +143,14 @@ impl<T: Deref<Target: Device>> Device for T {
     fn quirks(&self) -> Quirks {
         (**self).quirks()
     }
+    fn is_integrated(&self) -> bool {
+        (**self).is_integrated()
+    }
     fn streams(&self) -> &dyn Streams {
         (**self).streams()
+    }
+    fn device_fences(&self) -> Option<&dyn DeviceFences> {
+        (**self).device_fences()
     }
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
         (**self).virtual_memory()

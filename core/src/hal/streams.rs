@@ -53,3 +53,22 @@ pub trait Streams {
     /// Blocks this thread until all work on the device has ended. Breaks any capture.
     fn synchronize_device(&self) -> Result<()>;
 }
+
+/// Fences behind the work of every stream of the device, whoever created it.
+///
+/// Recording one breaks any graph capture in the process, so captures suspend them. Suspension is
+/// counted, and shared by every value that drives this device in this process: a capture that one
+/// allocator is told of must stop another's fences too.
+pub trait DeviceFences {
+    /// Marks all the work queued on the device so far, without holding up any stream. The fence is
+    /// used and released like a stream's.
+    ///
+    /// Fails with [`Capture`](super::ErrorKind::Capture), and breaks nothing, while suspended.
+    fn record_device_fence(&self) -> Result<FenceHandle>;
+
+    /// Stops fences from being recorded. Returns once none is being recorded.
+    fn suspend_device_fences(&self);
+
+    /// Undoes one suspension.
+    fn resume_device_fences(&self);
+}

@@ -1,4 +1,4 @@
-use super::Result;
+use super::{DriverError, ErrorKind, Result};
 use crate::Address;
 
 /// One physical allocation.
@@ -11,6 +11,9 @@ bitflags::bitflags! {
     pub struct PageFlags: u8 {
         /// The page can be passed to [`Sharing::export_page`](super::Sharing::export_page).
         const EXPORTABLE = 1 << 0;
+        /// A network card can register the page. Asked for only if it is
+        /// [offered](VirtualMemory::offered_page_flags).
+        const RDMA = 1 << 1;
     }
 }
 
@@ -43,6 +46,23 @@ pub trait VirtualMemory {
 
     /// Frees one whole reservation, in which nothing is mapped.
     fn unreserve(&self, base: Address, bytes: u64) -> Result<()>;
+
+    /// Whether [`reserve_at`](Self::reserve_at) is there.
+    fn can_reserve_at(&self) -> bool {
+        false
+    }
+
+    /// Reserves exactly these addresses, or fails and reserves none. If something else has some of
+    /// them, the error is [`OutOfMemory`](ErrorKind::OutOfMemory).
+    fn reserve_at(&self, base: Address, bytes: u64) -> Result<()> {
+        let _ = (base, bytes);
+        Err(DriverError::new(ErrorKind::Unsupported, "reserve_at", 0))
+    }
+
+    /// The flags that are known to work on this device, and to cost nothing.
+    fn offered_page_flags(&self) -> PageFlags {
+        PageFlags::empty()
+    }
 
     /// Takes physical memory.
     fn create_page(&self, bytes: u64, flags: PageFlags) -> Result<PageHandle>;
