@@ -18,6 +18,7 @@
 pub use crate::ids::{ImportId, LeaseId};
 
 use crate::books::MAX_BYTES;
+use crate::hal::OsHandle;
 use crate::{Address, Error, Result, Span, Tag};
 use core::ops::Range;
 
@@ -66,6 +67,19 @@ pub struct Exported {
     pub layout: Layout,
     /// The block's label.
     pub tag: Tag,
+}
+
+/// One page, for another process to map.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use = "the descriptor stays open until it is closed"]
+#[non_exhaustive]
+pub struct ExportedPage {
+    /// Where the page is mapped in this process.
+    pub start: Address,
+    /// Its size, which all the pages under one block share.
+    pub size: u64,
+    /// Names the page. The caller closes it.
+    pub descriptor: OsHandle,
 }
 
 /// How far an import has got.

@@ -50,7 +50,8 @@ impl<S: Storage> Heap<S> {
         guard: bool,
     ) -> Result<PoolIx> {
         let paged = device.virtual_memory().is_some();
-        let prefers_plain = self.policy.config.backing == Backing::Plain && !options.shareable;
+        let usual = [self.policy.config.backing, self.policy.auto_backing()];
+        let prefers_plain = usual.contains(&Backing::Plain) && !options.shareable;
         let (kind, key) = match options.backing {
             _ if guard => (Kind::Guarded, 0),
             Backing::Auto if !paged || prefers_plain => (Kind::Plain, 0),

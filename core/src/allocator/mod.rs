@@ -85,6 +85,7 @@ impl<P: Platform> Allocator<P> {
         let device = platform.device();
         let facts = DeviceFacts {
             total_bytes: device.total_bytes(),
+            integrated: device.is_integrated(),
             quirks: device.quirks(),
             granularity: device.virtual_memory().map(|vm| vm.granularity()),
         };

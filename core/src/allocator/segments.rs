@@ -35,6 +35,7 @@ impl<P: Platform> Allocator<P> {
         let freed = match kind {
             Kind::Plain => self.free_plain(at, idle.bytes),
             Kind::Custom => {
+                self.platform.releasing_segment(at, idle.bytes);
                 self.platform.free_custom(idle.key, at, idle.bytes);
                 Ok(true)
             }
@@ -61,6 +62,7 @@ impl<P: Platform> Allocator<P> {
         if !allowed {
             return Ok(false);
         }
+        self.platform.releasing_segment(at, bytes);
         let freed = self.heed(plain.free(at, bytes));
         self.heap(|heap| heap.frees_under_way -= 1);
         freed.map(|()| true)

@@ -3,8 +3,8 @@
 use super::Allocator;
 use crate::hal::{Device, OsHandle};
 use crate::platform::Platform;
-use crate::share::{Exported, ImportId, ImportStatus, Layout, LeaseId};
-use crate::{Block, Error, PoolId, Result, StreamId};
+use crate::share::{Exported, ExportedPage, ImportId, ImportStatus, Layout, LeaseId};
+use crate::{Address, Block, Error, PoolId, Result, StreamId};
 
 impl<P: Platform> Allocator<P> {
     /// Lets the device with this ordinal read and write a pool's pages: those it has, and those
@@ -52,6 +52,15 @@ impl<P: Platform> Allocator<P> {
     /// Opens a descriptor, which the caller closes, for one of an export's [pages](Layout::pages).
     pub fn export_page(&self, lease: LeaseId, page: u64) -> Result<OsHandle> {
         self.work(|work| work.export_page(lease, page))
+    }
+
+    /// Opens a descriptor, which the caller closes, for the page under a byte of a live block, in
+    /// any pool whose pages are [exportable](crate::Config::exportable). O(blocks).
+    ///
+    /// Nothing is leased: the page stays in place for as long as the caller keeps the block live.
+    /// Whoever maps it can reach the other blocks in it too.
+    pub fn export_page_at(&self, address: Address) -> Result<ExportedPage> {
+        self.work(|work| work.export_page_at(address))
     }
 
     /// Takes addresses for another process's block. `exporter` is any number that names that

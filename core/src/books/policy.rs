@@ -38,6 +38,7 @@ const SHARED_SEGMENT_MAX: u64 = 10 * MIB;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct DeviceFacts {
     pub(crate) total_bytes: u64,
+    pub(crate) integrated: bool,
     pub(crate) quirks: Quirks,
     /// `None` without virtual memory.
     pub(crate) granularity: Option<u64>,
@@ -86,15 +87,21 @@ impl Policy {
 
     /// What [`Backing::Auto`] means on this device.
     pub(crate) fn auto_backing(&self) -> Backing {
-        if self.device.granularity.is_some() { Backing::Paged } else { Backing::Plain }
+        let sound = !self.device.quirks.contains(Quirks::MAPPINGS_LOSE_WRITES);
+        if self.device.granularity.is_some() && sound { Backing::Paged } else { Backing::Plain }
     }
 
     pub(crate) fn set_limit(&mut self, limit: Limit) {
         self.config.limit = limit;
-        self.limit = match limit {
-            Limit::Fraction(share) => scale(self.device.total_bytes, share),
+        let total = self.device.total_bytes;
+        let bytes = |amount| match amount {
+            Limit::Fraction(share) => scale(total, share),
             Limit::Bytes(bytes) => bytes,
         };
+        self.limit = bytes(limit);
+        if self.device.integrated {
+            self.limit = self.limit.min(total.saturating_sub(bytes(self.config.host_headroom)));
+        }
     }
 
     #[inline(always)]

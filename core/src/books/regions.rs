@@ -21,6 +21,7 @@ pub(crate) struct RegionSlot {
     pub(crate) start: u64,
     /// 0 for a plain segment.
     pub(crate) page_size: u64,
+    pub(crate) serial: u64,
     /// The count of misses when it was last seen in use.
     pub(crate) last_used: u64,
     /// For a growable buffer, its length. For a guarded block, its address.
@@ -65,10 +66,12 @@ impl<S: Storage> Heap<S> {
             bytes: taken.end - taken.start,
             start: usable.start,
             page_size,
+            serial: self.tally.regions_ever + 1,
             last_used: self.tally.misses_ever,
             zone,
             ..Zeroable::zeroed()
         })?;
+        self.tally.regions_ever += 1;
         let first = self.lone_block(usable.start, usable.end - usable.start, region);
         self.blocks[first].shelf = self.zones[zone].common;
         self.regions[region].first = first;

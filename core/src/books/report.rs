@@ -125,6 +125,7 @@ impl<S: Storage> Heap<S> {
             pool: self.pool_id(self.zones[zone].pool),
             tag: if live { Tag(slot.tag) } else { Tag::NONE },
             region: Address(if slot.region == RegionIx::NIL { slot.address } else { region.start }),
+            region_serial: region.serial,
             page_size: region.page_size,
             small: self.is_small(zone),
         }

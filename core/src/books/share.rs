@@ -1,11 +1,11 @@
 //! Leases: holds that only their taker ends.
 
 use super::holds::HoldIx;
-use super::{BlockIx, Heap, PoolIx, State, StreamIx};
+use super::{BlockIx, Heap, PoolIx, State, StreamIx, ZoneIx};
 use crate::ids::fresh_stamp;
 use crate::platform::Storage;
 use crate::share::{Exported, Layout, LeaseId};
-use crate::{Address, Error, Result, Tag};
+use crate::{Address, Error, Feature, Result, Tag};
 
 impl<S: Storage> Heap<S> {
     fn pool_around(&self, block: BlockIx) -> PoolIx {
@@ -81,6 +81,21 @@ impl<S: Storage> Heap<S> {
             }
         }
         Ok(())
+    }
+
+    /// The zone, address and size of the page under a byte of a live block.
+    pub(crate) fn live_page_at(&self, address: Address) -> Result<(ZoneIx, u64, u64)> {
+        self.usable()?;
+        let block = self.block_around(address.0).filter(|&it| self.blocks[it].state == State::Live);
+        let block = block.ok_or(Error::UnknownAddress(address))?;
+        let (region, pool) = (&self.regions[self.blocks[block].region], self.pool_around(block));
+        if region.page_size == 0 {
+            return Err(Error::Unsupported(Feature::VirtualMemory));
+        }
+        if self.pools[pool].emptied || self.need_active(pool) == Err(Error::PoolPaused) {
+            return Err(Error::PoolPaused);
+        }
+        Ok((region.zone, region.page_floor(address.0), region.page_size))
     }
 
     /// The address and size of a page of its region that a leased block touches.

@@ -67,6 +67,7 @@ pub(crate) struct Tally {
     oversize_segments: Gauge,
     pub(crate) counts: Counts,
     pub(crate) misses_ever: u64,
+    pub(crate) regions_ever: u64,
     pub(crate) syncs_begun: u64,
     /// What the driver's stream-ordered pool holds, as last seen.
     pub(crate) ordered_reserved: u64,

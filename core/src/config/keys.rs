@@ -32,15 +32,19 @@ const ANY: &str = "any text";
 
 keys! {
     Slack "slack" "a percentage of the peak that is 0 or more, such as 1%, a fraction under 1, or unlimited";
-    CrossStream "cross_stream" "finished, wait or never";
+    CrossStream "cross_stream" "all_finished, finished, wait or never";
+    DeviceFence "device_fence" FLAG;
     SmallPageSize "small_page_size" "a power of two up to 1GiB, such as 2MiB";
     LargePageSize "large_page_size" "a power of two from small_page_size to 1GiB, such as 16MiB";
     SmallPagesUntil "small_pages_until" "a size such as 512MiB, or 0 for none";
     Quantum "quantum" "a power of two from 16 to 64KiB";
     Limit "limit" "a size such as 8GiB, or a share of the device from 0% to 100%";
+    HostHeadroom "host_headroom" "a size such as 8GiB, or a share of the device from 0% to 100%";
     DoubleMap "double_map" FLAG;
     Guard "guard" FLAG;
     Shareable "shareable" FLAG;
+    Exportable "exportable" "True, False or auto";
+    PlainGraphPools "plain_graph_pools" FLAG;
     Backend "backend" "native, cudaMallocAsync or hipMallocAsync";
     ExpandableSegments "expandable_segments" FLAG;
     LargeSegmentSize "large_segment_size_mb" "a whole number of MiB from 11 to 1048576";

@@ -54,6 +54,23 @@ pub enum CrossStream {
     Wait,
     /// Only after a full synchronisation.
     Never,
+    /// Once every stream of the device has finished what it had queued at the free. Nor is the
+    /// memory unmapped, released or given to another pool before that. This is the contract of
+    /// PyTorch and CuPy, whose programs use memory on other streams without saying so.
+    AllFinished,
+}
+
+/// Whether pages can be passed to other processes and registered with network cards.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Exportable {
+    /// Only those of shareable and dedicated pools.
+    #[default]
+    No,
+    /// All, as far as the device [offers](crate::hal::VirtualMemory::offered_page_flags) it.
+    Auto,
+    /// All, even where the driver charges for it.
+    Yes,
 }
 
 /// The most memory that an allocator may hold.
@@ -82,8 +99,14 @@ pub struct Config {
     pub backing: Backing,
     /// When a stream may have memory that another stream freed.
     pub cross_stream: CrossStream,
+    /// Whether [`CrossStream::AllFinished`] may use [fences behind the whole
+    /// device](crate::hal::DeviceFences), which break a capture that nobody declared. Without them,
+    /// memory leaves its stream only at a trim or at the limit.
+    pub device_fence: bool,
     /// The most memory to hold.
     pub limit: Limit,
+    /// What an integrated GPU leaves for the host, whatever the limit.
+    pub host_headroom: Limit,
     /// How far past the peak in use the allocator grows rather than move a page, as a share of
     /// that peak. With `f64::INFINITY`, pages move, and memory passes between streams, only
     /// near the limit.
@@ -104,6 +127,11 @@ pub struct Config {
     /// Whether the default pool is [shareable](crate::PoolOptions::shareable). Its pages then never
     /// move, so a job holds more memory.
     pub shareable: bool,
+    /// Whether pages can be [exported](crate::Allocator::export_page_at) one by one. Unlike
+    /// [`shareable`](Self::shareable), this leaves idle pages free to move.
+    pub exportable: Exportable,
+    /// Asks a binding that creates pools for graphs, as PyTorch's does, to give them plain segments.
+    pub plain_graph_pools: bool,
     /// The plain segment that serves requests between 1 and 10 MiB.
     pub large_segment_size: u64,
     /// Plain blocks of this size or more are not split.
@@ -122,7 +150,9 @@ impl Default for Config {
         Self {
             backing: Backing::Auto,
             cross_stream: CrossStream::Finished,
+            device_fence: true,
             limit: Limit::Fraction(1.0),
+            host_headroom: Limit::Fraction(0.1),
             slack: 0.01,
             small_page_size: 2 * MIB,
             large_page_size: 16 * MIB,
@@ -131,6 +161,8 @@ impl Default for Config {
             double_map: true,
             guard: false,
             shareable: false,
+            exportable: Exportable::No,
+            plain_graph_pools: false,
             large_segment_size: 20 * MIB,
             max_split_size: u64::MAX,
             max_non_split_rounding: 20 * MIB,

@@ -1,6 +1,6 @@
 //! The `key:value,…` text.
 
-use super::{Backing, Config, ConfigError, CrossStream, Limit, keys::Key};
+use super::{Backing, Config, ConfigError, CrossStream, Exportable, Limit, keys::Key};
 use crate::{Bytes, MIB};
 use core::str::FromStr;
 
@@ -129,6 +129,10 @@ impl Draft {
             Key::SmallPagesUntil => config.small_pages_until = size(value)?,
             Key::Quantum => config.quantum = size(value)?,
             Key::Limit => config.limit = limit(value)?,
+            Key::HostHeadroom => config.host_headroom = limit(value)?,
+            Key::DeviceFence => config.device_fence = flag(value)?,
+            Key::Exportable => config.exportable = exportable(value)?,
+            Key::PlainGraphPools => config.plain_graph_pools = flag(value)?,
             Key::DoubleMap => config.double_map = flag(value)?,
             Key::Guard => config.guard = flag(value)?,
             Key::Shareable => config.shareable = flag(value)?,
@@ -189,9 +193,17 @@ fn flag(value: &str) -> Option<bool> {
 fn cross_stream(value: &str) -> Option<CrossStream> {
     match value {
         "finished" => Some(CrossStream::Finished),
+        "all_finished" => Some(CrossStream::AllFinished),
         "wait" => Some(CrossStream::Wait),
         "never" => Some(CrossStream::Never),
         _ => None,
+    }
+}
+
+fn exportable(value: &str) -> Option<Exportable> {
+    match value {
+        "auto" => Some(Exportable::Auto),
+        _ => flag(value).map(|yes| if yes { Exportable::Yes } else { Exportable::No }),
     }
 }
 

@@ -25,6 +25,10 @@ impl Config {
             (Key::SmallPagesUntil, self.small_pages_until == opened.small_pages_until),
             (Key::Quantum, self.quantum == opened.quantum),
             (Key::DoubleMap, self.double_map == opened.double_map),
+            (Key::DeviceFence, self.device_fence == opened.device_fence),
+            (Key::HostHeadroom, self.host_headroom == opened.host_headroom),
+            (Key::Exportable, self.exportable == opened.exportable),
+            (Key::PlainGraphPools, self.plain_graph_pools == opened.plain_graph_pools),
             (Key::Guard, self.guard == opened.guard),
             (Key::Shareable, self.shareable == opened.shareable),
         ];
@@ -32,12 +36,12 @@ impl Config {
         changed.map_or(Ok(()), |(key, _)| Err(ConfigError::fixed(key)))
     }
 
-    fn rules(&self) -> [(Key, bool); 9] {
+    fn rules(&self) -> [(Key, bool); 10] {
         let power_of_two =
             |bytes: u64, least, most| bytes.is_power_of_two() && (least..=most).contains(&bytes);
-        let fraction = match self.limit {
-            Limit::Fraction(share) => share,
-            Limit::Bytes(_) => 1.0,
+        let within_device = |limit| match limit {
+            Limit::Fraction(share) => (0.0..=1.0).contains(&share),
+            Limit::Bytes(_) => true,
         };
         let threshold = self.garbage_collection_threshold;
         [
@@ -45,7 +49,8 @@ impl Config {
             (Key::SmallPageSize, power_of_two(self.small_page_size, 1, GIB)),
             (Key::LargePageSize, power_of_two(self.large_page_size, self.small_page_size, GIB)),
             (Key::Quantum, power_of_two(self.quantum, 16, 64 * KIB)),
-            (Key::Limit, (0.0..=1.0).contains(&fraction)),
+            (Key::Limit, within_device(self.limit)),
+            (Key::HostHeadroom, within_device(self.host_headroom)),
             (Key::LargeSegmentSize, (10 * MIB + 1..=1024 * GIB).contains(&self.large_segment_size)),
             (Key::MaxSplitSize, self.max_split_size >= self.large_segment_size),
             (

@@ -94,6 +94,11 @@ pub enum Error {
         /// A byte that was overwritten.
         at: Address,
     },
+    /// The page was not created [exportable](crate::Config::exportable).
+    NotExportable,
+    /// Something else in the process took a paused pool's addresses, starting here, in the moment
+    /// for which this driver needs them given up. Resuming tries to get them back.
+    AddressesTaken(Address),
 }
 
 /// Something that a device or a backing may lack.
@@ -205,6 +210,12 @@ impl fmt::Display for Error {
             Self::UnknownLease => f.write_str("the lease has ended or is another allocator's"),
             Self::UnknownImport => f.write_str("the import is released or another allocator's"),
             Self::NotShareable => f.write_str("only a pool that was made shareable can export"),
+            Self::NotExportable => {
+                f.write_str("these pages cannot be exported: set exportable:True in PAGEQUILT_CONF")
+            }
+            Self::AddressesTaken(address) => {
+                write!(f, "something else has taken the paused pool's addresses at {address}")
+            }
             Self::BadLayout => f.write_str("the layout or page number does not fit the block"),
             Self::DefaultPool => f.write_str("this needs a pool other than the default one"),
             Self::PoolPaused => f.write_str("the pool is paused: resume it first"),

@@ -41,6 +41,9 @@ pub struct BlockInfo {
     pub tag: Tag,
     /// The start of its region.
     pub region: Address,
+    /// The region's place in the order in which this allocator took its regions, from 1; 0 for a
+    /// block of the driver's stream-ordered pool.
+    pub region_serial: u64,
     /// The region's page size, or 0 for a plain segment.
     pub page_size: u64,
     /// Whether the region serves small requests.

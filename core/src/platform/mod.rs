@@ -52,6 +52,13 @@ pub trait Platform: Sized {
         Err(DriverError::new(ErrorKind::Unsupported, "allocate_custom", 0))
     }
 
+    /// Hears that a plain or custom segment is about to go back, so that whoever registered it can
+    /// let go first. If the driver then refuses, the segment stays, and this is heard again later.
+    /// Requests at the limit and new captures wait for the segment, so it must make neither.
+    fn releasing_segment(&self, at: Address, bytes: u64) {
+        let _ = (at, bytes);
+    }
+
     /// Gives back a segment that no queued work uses: once, with the size it was taken with.
     fn free_custom(&self, key: u64, at: Address, bytes: u64) {
         let _ = (key, at, bytes);

@@ -2,7 +2,8 @@
 
 use super::Work;
 use super::mappings::{MappingIx, Role};
-use crate::books::{PoolIx, ZoneIx};
+use crate::books::{Kind, PoolIx, ZoneIx};
+use crate::config::Exportable;
 use crate::hal::{Device, DeviceSet, ErrorKind, PageFlags, Quirks};
 use crate::platform::Platform;
 use crate::{Address, Error, Result};
@@ -33,13 +34,27 @@ pub(crate) fn pages_of(run: Range<u64>, page_size: u64) -> impl Iterator<Item = 
 }
 
 impl<P: Platform> Work<'_, P> {
+    /// Pools that trade pages get the same flags, so a page that moves keeps its meaning.
+    pub(crate) fn page_flags(&self, zone: ZoneIx) -> PageFlags {
+        let (pool, setting) =
+            self.heap(|heap| (heap.pools[heap.zones[zone].pool], heap.policy.config.exportable));
+        let mut flags = PageFlags::empty();
+        if setting != Exportable::No || pool.kind == Kind::Dedicated {
+            flags |= self.vm().map_or(flags, |vm| vm.offered_page_flags());
+        }
+        if pool.shareable || (setting == Exportable::Yes && self.device.sharing().is_some()) {
+            flags |= PageFlags::EXPORTABLE;
+        }
+        flags
+    }
+
     pub(crate) fn page_spec(&self, zone: ZoneIx, bytes: u64) -> PageSpec {
-        let own = DeviceSet::only(self.device.ordinal());
+        let (own, flags) = (DeviceSet::only(self.device.ordinal()), self.page_flags(zone));
         self.heap(|heap| {
             let pool = &heap.pools[heap.zones[zone].pool];
             PageSpec {
                 bytes,
-                flags: if pool.shareable { PageFlags::EXPORTABLE } else { PageFlags::empty() },
+                flags,
                 access: DeviceSet(own.0 | pool.peers),
                 small: heap.is_small(zone),
                 double_map: heap.policy.double_maps(),

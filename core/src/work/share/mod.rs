@@ -7,9 +7,9 @@ pub(crate) use tables::{ImportSlot, Imports, MirrorSlot};
 
 use super::{Work, twice};
 use crate::books::Phase;
-use crate::hal::{Device, DeviceSet, OsHandle, Sharing};
+use crate::hal::{Device, DeviceSet, OsHandle, PageFlags, Sharing};
 use crate::platform::Platform;
-use crate::share::LeaseId;
+use crate::share::{ExportedPage, LeaseId};
 use crate::{Address, Error, Feature, PoolId, Result};
 
 impl<'a, P: Platform> Work<'a, P> {
@@ -22,6 +22,19 @@ impl<'a, P: Platform> Work<'a, P> {
         let mapping = self.shop.mappings.at(address, bytes);
         let mapping = mapping.ok_or(Error::UnknownAddress(Address(address)))?;
         self.heed(self.sharing()?.export_page(self.shop.mappings.table[mapping].page()))
+    }
+
+    /// The slow lock keeps the page in place, even if its block is freed meanwhile.
+    pub(crate) fn export_page_at(&mut self, address: Address) -> Result<ExportedPage> {
+        let (zone, start, size) = self.heap(|heap| heap.live_page_at(address))?;
+        let sharing = self.sharing()?;
+        if !self.page_flags(zone).contains(PageFlags::EXPORTABLE) {
+            return Err(Error::NotExportable);
+        }
+        let mapping = self.shop.mappings.at(start, size).ok_or(Error::UnknownAddress(address))?;
+        let descriptor =
+            self.heed(sharing.export_page(self.shop.mappings.table[mapping].page()))?;
+        Ok(ExportedPage { start: Address(start), size, descriptor })
     }
 
     /// The slow lock keeps the pool's runs as they are, so the undoing meets the same ones.
