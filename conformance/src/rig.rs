@@ -48,6 +48,7 @@ macro_rules! capabilities {
 }
 
 capabilities! {
+    device_fences: DeviceFences,
     virtual_memory: VirtualMemory,
     plain_memory: PlainMemory,
     ordered_memory: OrderedMemory,

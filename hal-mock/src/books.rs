@@ -3,7 +3,7 @@
 use crate::model::Origin;
 use crate::{Call, MockDevice, Violation, ViolationKind, descriptor};
 use pagequilt::Address;
-use pagequilt::hal::{DeviceSet, PageHandle};
+use pagequilt::hal::{DeviceSet, PageFlags, PageHandle};
 
 /// What has been taken from a device and not given back.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -93,6 +93,28 @@ impl MockDevice {
         .collect()
     }
 
+    /// The flags with which a page was created, or `None` once it is released. An import has none.
+    pub fn page_flags(&self, page: PageHandle) -> Option<PageFlags> {
+        self.with_context(|context| context.pages.get(&page.0).map(|page| page.flags))
+    }
+
+    /// The [flags](Self::page_flags) of the page behind an address, if there is one.
+    pub fn page_flags_at(&self, at: Address) -> Option<PageFlags> {
+        let holds = |mapped: &MappedPage| (mapped.at.0..mapped.at.0 + mapped.bytes).contains(&at.0);
+        self.page_flags(self.mappings().into_iter().find(holds)?.page)
+    }
+
+    /// How many descriptors the driver has opened for itself and will never close, as under
+    /// [`Profile::Hip714`](crate::Profile). They are only counted.
+    pub fn leaked_descriptors(&self) -> u64 {
+        self.with_context(|context| context.leaked_descriptors)
+    }
+
+    /// How many suspensions of device fences have not been resumed.
+    pub fn fence_suspensions(&self) -> u64 {
+        self.with_context(|context| context.fence_suspensions)
+    }
+
     /// How often a page has been mapped through this handle, or `None` once it is released.
     pub fn times_mapped(&self, page: PageHandle) -> Option<u64> {
         self.with_context(|context| context.pages.get(&page.0).map(|page| page.times_mapped))
@@ -154,6 +176,7 @@ impl MockDevice {
             (books.streams, "streams"),
             (books.host_buffers, "host buffers"),
             (books.graphs, "graphs"),
+            (self.fence_suspensions(), "suspensions of device fences"),
         ];
         verdict.extend(out.into_iter().filter(|&(count, _)| count > 0).map(|(count, what)| {
             let detail = format!("{what} never given back: {count}");

@@ -1,5 +1,6 @@
 use crate::model::{Seat, World};
 use crate::{MockDevice, Profile};
+use pagequilt::hal::PageFlags;
 use pagequilt::{GIB, MIB};
 use std::time::Duration;
 
@@ -32,7 +33,11 @@ pub struct MockBuilder {
     pub(crate) granularity: u64,
     pub(crate) ordinal: u8,
     pub(crate) largest_reservation: u64,
+    pub(crate) address_space: u64,
     pub(crate) address_seed: u64,
+    pub(crate) device_fences: bool,
+    pub(crate) integrated: bool,
+    pub(crate) unusable_page_flags: PageFlags,
     pub(crate) lag: Lag,
     pub(crate) patience: Duration,
 }
@@ -45,7 +50,11 @@ impl MockBuilder {
             granularity: 2 * MIB,
             ordinal: 0,
             largest_reservation: u64::MAX,
+            address_space: 1 << 47,
             address_seed: 0,
+            device_fences: true,
+            integrated: false,
+            unusable_page_flags: PageFlags::empty(),
             lag: Lag::Idle,
             patience: Duration::from_secs(30),
         }
@@ -70,6 +79,28 @@ impl MockBuilder {
     /// Makes larger reservations of addresses fail for want of memory.
     pub fn largest_reservation(self, bytes: u64) -> Self {
         Self { largest_reservation: bytes, ..self }
+    }
+
+    /// The addresses that a process has, for the reservations and allocations of all its devices:
+    /// 128 TiB by default. Running out of them is a want of memory.
+    pub fn address_space(self, bytes: u64) -> Self {
+        Self { address_space: bytes, ..self }
+    }
+
+    /// `false` takes the fence behind all streams away from a profile that has it.
+    pub fn device_fences(self, device_fences: bool) -> Self {
+        Self { device_fences, ..self }
+    }
+
+    /// Whether the device says that its memory is the host's: not by default.
+    pub fn integrated(self, integrated: bool) -> Self {
+        Self { integrated, ..self }
+    }
+
+    /// Makes granting access fail for a page that has any of these flags, as RDMA does under WSL2.
+    /// Such a page can still be created and mapped, but the device does not offer the flags.
+    pub fn unusable_page_flags(self, flags: PageFlags) -> Self {
+        Self { unusable_page_flags: flags, ..self }
     }
 
     /// Moves the addresses that are handed out. With any seed but 0 they are no better aligned

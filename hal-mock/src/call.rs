@@ -71,6 +71,8 @@ calls! {
     PutSignal "put_signal",
     WaitSignal "wait_signal",
     FinishSignals "finish_signals",
+    RecordDeviceFence "record_device_fence",
+    ReserveAt "reserve_at",
 }
 
 impl fmt::Display for Call {

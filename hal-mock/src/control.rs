@@ -155,6 +155,27 @@ impl MockDevice {
         gpu.taken_by_others = gpu.taken_by_others.saturating_sub(bytes);
     }
 
+    /// From now on another thread takes each range as soon as it is unreserved, so that
+    /// `reserve_at` loses the race for it.
+    pub fn contest_addresses(&self) {
+        self.with_context(|context| _ = context.contested.get_or_insert_default());
+    }
+
+    /// Has the other thread give back the ranges that it took, and take no more.
+    pub fn return_addresses(&self) {
+        let mut world = self.world();
+        for (at, bytes) in world.contexts[self.index].contested.take().unwrap_or_default() {
+            world.give_addresses_back(self.index, at, bytes);
+        }
+    }
+
+    /// From now on the first work that writes through each new mapping leaves garbage, under a
+    /// profile with [`MAPPINGS_LOSE_WRITES`](pagequilt::hal::Quirks::MAPPINGS_LOSE_WRITES). On the
+    /// real card that depends on timing.
+    pub fn lose_writes(&self) {
+        self.with_context(|context| context.loses_writes = true);
+    }
+
     /// Runs `hook` before each call, on the caller's thread and outside the mock's locks.
     pub fn set_hook(&self, hook: impl Fn(Call) + Send + Sync + 'static) {
         self.replace_hook(Some(Arc::new(hook)));

@@ -1,8 +1,8 @@
 use crate::model::{Context, World};
 use crate::{Call, MockBuilder, Profile};
 use pagequilt::hal::{
-    Device, Graphs, HostMemory, OrderedMemory, PlainMemory, Probe, Quirks, Result, Sharing,
-    Signals, Streams, Transfer, VirtualMemory,
+    Device, DeviceFences, Graphs, HostMemory, OrderedMemory, PlainMemory, Probe, Quirks, Result,
+    Sharing, Signals, Streams, Transfer, VirtualMemory,
 };
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
@@ -34,6 +34,10 @@ impl MockDevice {
     /// The driver that this device imitates.
     pub fn profile(&self) -> Profile {
         self.settings.profile
+    }
+
+    pub(crate) fn has_device_fences(&self) -> bool {
+        self.settings.device_fences && self.profile().has_device_fences()
     }
 
     pub(crate) fn first_of(world: World) -> Self {
@@ -84,6 +88,12 @@ impl Device for MockDevice {
     }
     fn streams(&self) -> &dyn Streams {
         self
+    }
+    fn is_integrated(&self) -> bool {
+        self.settings.integrated
+    }
+    fn device_fences(&self) -> Option<&dyn DeviceFences> {
+        self.has_device_fences().then_some(self)
     }
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
         self.profile().has_virtual_memory().then_some(self)

@@ -1,4 +1,4 @@
-use pagequilt::hal::Quirks;
+use pagequilt::hal::{PageFlags, Quirks};
 use std::fmt;
 
 /// The driver that a mock imitates.
@@ -25,8 +25,14 @@ pub enum Profile {
     Hip70,
     /// ROCm 7.2: as 7.0, and a released page's memory returns only with its reservations.
     Hip72,
-    /// ROCm 7.2 on gfx1201, whose granularity is at least 2 MiB whatever the settings say.
+    /// ROCm 7.2 on gfx1201, whose granularity is at least 2 MiB whatever the settings say. Writes
+    /// to a fresh mapping are lost once a test [asks](crate::MockDevice::lose_writes).
     Gfx1201,
+    /// ROCm 7.13: as 7.0, and pages can be RDMA-capable.
+    Hip713,
+    /// ROCm 7.14: as 7.13, but `unmap` waits for all the streams of each device that has access, and
+    /// each exportable page leaks a descriptor.
+    Hip714,
 }
 
 impl Profile {
@@ -42,6 +48,8 @@ impl Profile {
         Self::Hip70,
         Self::Hip72,
         Self::Gfx1201,
+        Self::Hip713,
+        Self::Hip714,
     ];
 
     /// A short name, such as `hip-7.2`.
@@ -57,6 +65,8 @@ impl Profile {
             Self::Hip70 => "hip-7.0",
             Self::Hip72 => "hip-7.2",
             Self::Gfx1201 => "gfx1201",
+            Self::Hip713 => "hip-7.13",
+            Self::Hip714 => "hip-7.14",
         }
     }
 
@@ -66,19 +76,39 @@ impl Profile {
         match self {
             Self::Cuda | Self::NoVirtualMemory | Self::Arena => Quirks::empty(),
             Self::NoDoubleMap => Quirks::NO_DOUBLE_MAP,
-            Self::Hip61 | Self::Hip62 | Self::Hip70 => hip,
+            Self::Hip61 | Self::Hip62 | Self::Hip70 | Self::Hip713 => hip,
             Self::Hip640 => hip | Quirks::RELEASE_LEAKS,
-            Self::Hip72 | Self::Gfx1201 => hip | Quirks::RELEASE_NEEDS_UNRESERVE,
+            Self::Hip72 => hip | Quirks::RELEASE_NEEDS_UNRESERVE,
+            Self::Gfx1201 => Self::Hip72.quirks() | Quirks::MAPPINGS_LOSE_WRITES,
+            Self::Hip714 => hip | Quirks::UNMAP_SYNCHRONIZES,
         }
+    }
+
+    fn is_rocm(self) -> bool {
+        !matches!(self, Self::Cuda | Self::NoDoubleMap | Self::NoVirtualMemory | Self::Arena)
     }
 
     /// Whether a capture hides its stream's earlier fences, as on ROCm: one that has not been seen
     /// to pass reads as not passed, and a host wait for it fails. The capture stays intact.
     pub(crate) fn capture_hides_fences(self) -> bool {
-        matches!(
-            self,
-            Self::Hip61 | Self::Hip62 | Self::Hip640 | Self::Hip70 | Self::Hip72 | Self::Gfx1201
-        )
+        self.is_rocm()
+    }
+
+    /// The flags with which a page can be created.
+    pub(crate) fn page_flags(self) -> PageFlags {
+        let mut flags = PageFlags::empty();
+        flags.set(PageFlags::EXPORTABLE, self.has_sharing());
+        flags.set(PageFlags::RDMA, !self.is_rocm() || matches!(self, Self::Hip713 | Self::Hip714));
+        flags
+    }
+
+    pub(crate) fn exportable_pages_leak_descriptors(self) -> bool {
+        self == Self::Hip714
+    }
+
+    /// Whether the device has a fence behind all its streams. No ROCm has.
+    pub fn has_device_fences(self) -> bool {
+        !self.is_rocm()
     }
 
     /// Whether the device has plain and stream-ordered allocation.

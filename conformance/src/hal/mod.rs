@@ -1,5 +1,6 @@
 //! Cases for the device traits, a file a capability.
 
+mod device_fences;
 mod graphs;
 mod memory;
 #[cfg(unix)]
@@ -15,6 +16,7 @@ use pagequilt::Address;
 
 pub(super) const GROUPS: &[&[Case]] = &[
     streams::CASES,
+    device_fences::CASES,
     virtual_memory::CASES,
     memory::CASES,
     transfer::CASES,

@@ -18,7 +18,10 @@ cases! { "streams":
 }
 
 /// Queues a fill on a lagging stream, and has `order` put a second stream's read after it.
-fn reader_sees_the_fill(rig: &Rig, order: impl FnOnce(StreamHandle, StreamHandle) -> Step) -> Step {
+pub(super) fn reader_sees_the_fill(
+    rig: &Rig,
+    order: impl FnOnce(StreamHandle, StreamHandle) -> Step,
+) -> Step {
     const BYTES: u64 = 4096;
     let (transfer, writer, reader) = (rig.transfer()?, rig.stream()?, rig.stream()?);
     let at = rig.buffer(BYTES)?;

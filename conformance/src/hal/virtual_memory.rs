@@ -1,13 +1,16 @@
 use super::{FOREIGN, UNKNOWN_HANDLES, too_much};
 use crate::rig::{Held, Rig};
 use crate::step::{
-    OTHER_WORD, Step, WORD, fails_with, memory_comes_and_goes, past, refused, skip_if,
+    OTHER_WORD, Step, Stop, WORD, fails_with, memory_comes_and_goes, past, refused, skip_if,
 };
 use pagequilt::hal::{ErrorKind, PageFlags, PageHandle, Quirks};
 use pagequilt::{Address, MIB};
 
 cases! { "virtual_memory":
     reservations_are_aligned_and_apart,
+    freed_addresses_can_be_reserved_again,
+    addresses_in_use_cannot_be_reserved_again,
+    pages_work_with_every_offered_flag,
     work_crosses_page_borders,
     contents_follow_a_page_to_its_new_address,
     a_page_moves_under_queued_work,
@@ -36,6 +39,49 @@ fn reservations_are_aligned_and_apart(rig: &Rig) -> Step {
     let (first, second) = (rig.reserve(bytes)?, rig.reserve(bytes)?);
     ensure!((first.0 | second.0) % granule == 0, "{first} or {second} is not aligned");
     ensure!(first.0.abs_diff(second.0) >= bytes, "{first} and {second} overlap");
+    Ok(())
+}
+
+/// Another thread of the process may take the addresses first, so one success in three is enough.
+fn freed_addresses_can_be_reserved_again(rig: &Rig) -> Step {
+    let (memory, stream, size) = (rig.virtual_memory()?, rig.stream()?, rig.granule()?);
+    skip_if(!memory.can_reserve_at(), "addresses cannot be chosen")?;
+    for _ in 0..3 {
+        let base = rig.reserve(2 * size)?;
+        rig.give_back(Held::Reservation(base, 2 * size))?;
+        match memory.reserve_at(base, 2 * size) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => continue,
+            result => rig.hold(result, |()| Held::Reservation(base, 2 * size))?,
+        }
+        let at = rig.place(past(base, size), size, rig.page(size)?)?;
+        rig.transfer()?.fill(stream, at, size, WORD)?;
+        return rig.expect_fill(stream, at, size, WORD);
+    }
+    Err(Stop::fail("the addresses were taken three times"))
+}
+
+fn addresses_in_use_cannot_be_reserved_again(rig: &Rig) -> Step {
+    let (memory, size) = (rig.virtual_memory()?, rig.granule()?);
+    let base = rig.reserve(2 * size)?;
+    let kind =
+        if memory.can_reserve_at() { ErrorKind::OutOfMemory } else { ErrorKind::Unsupported };
+    for (at, bytes) in [(base, 2 * size), (past(base, size), size), (past(base, size), 2 * size)] {
+        fails_with(kind, memory.reserve_at(at, bytes))?;
+    }
+    Ok(())
+}
+
+fn pages_work_with_every_offered_flag(rig: &Rig) -> Step {
+    let (memory, stream, size) = (rig.virtual_memory()?, rig.stream()?, rig.granule()?);
+    let offered = memory.offered_page_flags();
+    let shares = rig.device.sharing().is_some();
+    ensure!(shares || !offered.contains(PageFlags::EXPORTABLE), "pages cannot be exported");
+    for flags in offered.iter().chain([offered]) {
+        let page = rig.hold(memory.create_page(size, flags), Held::Page)?;
+        let at = rig.place(rig.reserve(size)?, size, page)?;
+        rig.transfer()?.fill(stream, at, size, WORD)?;
+        rig.expect_fill(stream, at, size, WORD)?;
+    }
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! The device traits, a file a capability.
 
+mod device_fences;
 mod graphs;
 mod memory;
 mod sharing;

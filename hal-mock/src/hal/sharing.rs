@@ -2,7 +2,9 @@ use crate::descriptor::{self, Token};
 use crate::model::{Page, Work};
 use crate::{Call, MockDevice, ViolationKind};
 use pagequilt::Address;
-use pagequilt::hal::{ErrorKind, OsHandle, PageHandle, Result, Sharing, Signals, StreamHandle};
+use pagequilt::hal::{
+    ErrorKind, OsHandle, PageFlags, PageHandle, Result, Sharing, Signals, StreamHandle,
+};
 use std::time::Duration;
 
 /// Only devices that were built together can import each other's pages. The mock cannot see a
@@ -10,8 +12,8 @@ use std::time::Duration;
 impl Sharing for MockDevice {
     fn export_page(&self, handle: PageHandle) -> Result<OsHandle> {
         let mut driver = self.enter(Call::ExportPage)?;
-        let &mut Page { memory, exportable, .. } = driver.page(handle)?;
-        if !exportable {
+        let &mut Page { memory, flags, .. } = driver.page(handle)?;
+        if !flags.contains(PageFlags::EXPORTABLE) {
             let detail = format_args!("{handle:?} was not created exportable");
             return Err(driver.refuse(ViolationKind::BadArgument, detail));
         }

@@ -1,12 +1,18 @@
 use crate::driver::Driver;
-use crate::model::{Effect, Point};
+use crate::model::{Effect, Fence};
 use crate::{Call, MockDevice};
 use pagequilt::hal::{ErrorKind, FenceHandle, Result, StreamHandle, Streams};
-use std::sync::Arc;
 
 impl Driver<'_> {
-    fn fence(&mut self, fence: FenceHandle) -> Result<Arc<Point>> {
+    fn fence(&mut self, fence: FenceHandle) -> Result<Fence> {
         self.context().fences.get(&fence.0).cloned().ok_or_else(|| self.unknown(fence))
+    }
+
+    pub(super) fn add_fence(&mut self, fence: Fence) -> FenceHandle {
+        let handle = self.world.new_handle();
+        self.context().fences.insert(handle, fence);
+        self.context().books.fences += 1;
+        FenceHandle(handle)
     }
 }
 
@@ -50,33 +56,33 @@ impl Streams for MockDevice {
         let mut driver = self.enter(Call::RecordFence)?;
         let slot = driver.uncaptured_stream(stream)?;
         let point = driver.world.mark(slot);
-        let handle = driver.world.new_handle();
-        driver.context().fences.insert(handle, point);
-        driver.context().books.fences += 1;
-        Ok(FenceHandle(handle))
+        Ok(driver.add_fence([point].into()))
     }
 
     fn fence_passed(&self, fence: FenceHandle) -> Result<bool> {
         let mut driver = self.enter(Call::FencePassed)?;
-        let point = driver.fence(fence)?;
-        Ok(!driver.world.is_hidden(&point) && driver.world.observe(&point))
+        let points = driver.fence(fence)?;
+        let world = &mut *driver.world;
+        // The host learns nothing from a fence of which only a part has passed.
+        let passed = points.iter().all(|it| !world.is_hidden(it) && it.reached.get().is_some());
+        Ok(passed && points.iter().all(|point| world.observe(point)))
     }
 
     fn wait_on_device(&self, stream: StreamHandle, fence: FenceHandle) -> Result<()> {
         let mut driver = self.enter(Call::WaitOnDevice)?;
-        let point = driver.fence(fence)?;
+        let points = driver.fence(fence)?;
         let slot = driver.uncaptured_stream(stream)?;
-        driver.world.enqueue(slot, Effect::Wait(point));
+        points.into_iter().for_each(|point| driver.world.enqueue(slot, Effect::Wait(point)));
         Ok(())
     }
 
     fn wait_on_host(&self, fence: FenceHandle) -> Result<()> {
         let mut driver = self.enter(Call::WaitOnHost)?;
-        let point = driver.fence(fence)?;
-        if driver.world.is_hidden(&point) {
+        let points = driver.fence(fence)?;
+        if points.iter().any(|point| driver.world.is_hidden(point)) {
             return Err(driver.error(ErrorKind::Capture));
         }
-        driver.wait_for(&point).map(drop)
+        points.iter().try_fold(driver, |driver, point| driver.wait_for(point)).map(drop)
     }
 
     fn release_fence(&self, fence: FenceHandle) {

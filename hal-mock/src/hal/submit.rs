@@ -1,7 +1,7 @@
 //! From work on addresses to queued effects on memory.
 
 use crate::driver::Driver;
-use crate::model::{Effect, Piece, Pieces, Place, Signal, Slot, Work};
+use crate::model::{Effect, GARBAGE_WORD, Piece, Pieces, Place, Signal, Slot, Work};
 use crate::{Call, MockDevice, ViolationKind};
 use pagequilt::Address;
 use pagequilt::hal::{DeviceSet, ErrorKind, HostHandle, Result, StreamHandle};
@@ -28,10 +28,32 @@ impl Driver<'_> {
                 for (&work, effect) in work.iter().zip(effects) {
                     self.note_uses(slot, work);
                     self.world.enqueue(slot, effect);
+                    match work {
+                        Work::Fill { at, bytes, .. }
+                        | Work::Copy { to: Place::Device(at), bytes, .. } => {
+                            self.spoil_fresh_mappings(slot, at, bytes);
+                        }
+                        _ => {}
+                    }
                 }
             }
         }
         Ok(())
+    }
+
+    /// Queues the loss of what has just been written to a valid range, where its mappings are fresh.
+    pub(super) fn spoil_fresh_mappings(&mut self, slot: Slot, at: Address, bytes: u64) {
+        if !self.context().loses_writes {
+            return;
+        }
+        let mut lost = self.walk(at.0, bytes).unwrap_or_default();
+        lost.retain(|piece| {
+            let mapping = self.world.mappings.get_mut(&(piece.at.0 - piece.range.start));
+            mapping.is_some_and(|mapping| std::mem::take(&mut mapping.drops_a_write))
+        });
+        if !lost.is_empty() {
+            self.world.enqueue(slot, Effect::Fill(lost, GARBAGE_WORD));
+        }
     }
 
     fn effect_of(&mut self, work: Work) -> Result<Effect> {

@@ -40,6 +40,7 @@ impl Transfer for MockDevice {
         let pattern = Pattern::Bytes { data: from.into(), origin: 0 };
         driver.note_use(slot, Place::Device(to), bytes);
         driver.world.enqueue(slot, Effect::Upload(Stretch { range: 0..bytes, pattern }, pieces));
+        driver.spoil_fresh_mappings(slot, to, bytes);
         driver.synchronize(slot).map(drop)
     }
 }

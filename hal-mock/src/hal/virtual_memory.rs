@@ -3,7 +3,7 @@ use crate::ViolationKind::{
 };
 use crate::driver::Driver;
 use crate::model::{Mapping, MemoryId, Origin, Page, Reservation, Uses};
-use crate::{Call, MockDevice, descriptor};
+use crate::{Call, MockBuilder, MockDevice, descriptor};
 use pagequilt::Address;
 use pagequilt::hal::{DeviceSet, ErrorKind, PageFlags, PageHandle, Quirks, Result, VirtualMemory};
 
@@ -68,6 +68,37 @@ impl Driver<'_> {
             Some(ticket) if self.has(Quirks::MAP_STALLS) => self.block_until(slot, ticket),
             _ => Ok(self),
         }
+    }
+
+    /// Waits for every device that has access to a mapping. This wait orders nothing either.
+    fn stall_on_users_of(mut self, at: Address) -> Result<Self> {
+        let mapping = self.world.mappings.get(&at.0);
+        let Some(mapping) = mapping.filter(|_| self.has(Quirks::UNMAP_SYNCHRONIZES)) else {
+            return Ok(self);
+        };
+        let (access, process) = (mapping.access, self.world.contexts[self.me].seat.process);
+        let streams = self.world.streams.iter().enumerate().filter(|(_, stream)| {
+            let seat = self.world.contexts[stream.owner].seat;
+            seat.process == process && access.0 & DeviceSet::only(seat.ordinal).0 != 0
+        });
+        let ends = streams.filter_map(|(slot, stream)| Some((slot, stream.queue.back()?.ticket)));
+        for (slot, ticket) in ends.collect::<Vec<_>>() {
+            self = self.block_until(slot, ticket)?;
+        }
+        Ok(self)
+    }
+
+    fn add_reservation(&mut self, at: Option<u64>, bytes: u64) -> Result<Address> {
+        self.require_granules(bytes)?;
+        let MockBuilder { largest_reservation, granularity, .. } = self.world.settings;
+        let allowed = bytes <= largest_reservation;
+        let base = allowed.then(|| self.world.take_addresses(self.me, at, bytes, granularity));
+        let base = base.flatten().ok_or(self.error(ErrorKind::OutOfMemory))?;
+        let context = self.context();
+        context.reservations.insert(base, Reservation { bytes, ..Reservation::default() });
+        context.books.reservations += 1;
+        context.books.address_space_bytes += bytes;
+        Ok(Address(base))
     }
 
     fn peers(&self) -> DeviceSet {
@@ -145,16 +176,17 @@ impl VirtualMemory for MockDevice {
     }
 
     fn reserve(&self, bytes: u64) -> Result<Address> {
-        let mut driver = self.enter(Call::Reserve)?;
-        driver.require_granules(bytes)?;
-        let allowed = bytes <= self.settings.largest_reservation;
-        let base = allowed.then(|| driver.world.gaps.take(bytes, self.granularity())).flatten();
-        let base = base.ok_or(driver.error(ErrorKind::OutOfMemory))?;
-        let context = driver.context();
-        context.reservations.insert(base, Reservation { bytes, ..Reservation::default() });
-        context.books.reservations += 1;
-        context.books.address_space_bytes += bytes;
-        Ok(Address(base))
+        self.enter(Call::Reserve)?.add_reservation(None, bytes)
+    }
+
+    fn can_reserve_at(&self) -> bool {
+        true
+    }
+
+    fn reserve_at(&self, at: Address, bytes: u64) -> Result<()> {
+        let mut driver = self.enter(Call::ReserveAt)?;
+        driver.require_granules(at.0)?;
+        driver.add_reservation(Some(at.0), bytes).map(drop)
     }
 
     fn unreserve(&self, base: Address, bytes: u64) -> Result<()> {
@@ -173,22 +205,36 @@ impl VirtualMemory for MockDevice {
         for memory in context.reservations.remove(&base.0).unwrap_or_default().pinned {
             driver.world.let_go(memory);
         }
-        driver.world.gaps.give_back(base.0, bytes);
+        match &mut driver.context().contested {
+            Some(taken) => taken.push((base.0, bytes)),
+            None => driver.world.give_addresses_back(self.index, base.0, bytes),
+        }
         Ok(())
+    }
+
+    fn offered_page_flags(&self) -> PageFlags {
+        let mut flags = self.profile().page_flags() - self.settings.unusable_page_flags;
+        if self.profile().exportable_pages_leak_descriptors() {
+            flags.remove(PageFlags::EXPORTABLE);
+        }
+        flags
     }
 
     fn create_page(&self, bytes: u64, flags: PageFlags) -> Result<PageHandle> {
         let mut driver = self.enter(Call::CreatePage)?;
         driver.require_granules(bytes)?;
-        let exportable = flags.contains(PageFlags::EXPORTABLE);
-        if exportable && !self.profile().has_sharing() {
+        if !self.profile().page_flags().contains(flags) {
             return Err(driver.error(ErrorKind::Unsupported));
         }
         if !driver.world.charge(self.index, bytes) {
             return Err(driver.error(ErrorKind::OutOfMemory));
         }
         let memory = driver.world.new_memory(self.index, bytes);
-        Ok(driver.add_page(Page { memory, bytes, exportable, ..Page::default() }))
+        let leaks = self.profile().exportable_pages_leak_descriptors();
+        if leaks && flags.contains(PageFlags::EXPORTABLE) {
+            driver.context().leaked_descriptors += 1;
+        }
+        Ok(driver.add_page(Page { memory, bytes, flags, ..Page::default() }))
     }
 
     fn release_page(&self, handle: PageHandle) -> Result<()> {
@@ -229,7 +275,9 @@ impl VirtualMemory for MockDevice {
         }
         let (origin, owner) = (Origin::Page(handle), self.index);
         let (access, uses) = (DeviceSet::default(), Uses::default());
-        let mapping = Mapping { bytes, memory, origin, owner, base, access, uses };
+        let drops_a_write =
+            driver.context().loses_writes && driver.has(Quirks::MAPPINGS_LOSE_WRITES);
+        let mapping = Mapping { bytes, memory, origin, owner, base, access, uses, drops_a_write };
         driver.world.mappings.insert(at.0, mapping);
         Ok(())
     }
@@ -238,6 +286,9 @@ impl VirtualMemory for MockDevice {
         let mut driver = self.enter(Call::GrantAccess)?;
         for handle in driver.pages_for_access(at, bytes, devices)? {
             let page = driver.page(handle)?;
+            if page.flags.intersects(self.settings.unusable_page_flags) {
+                return Err(driver.error(ErrorKind::Other));
+            }
             if page.needs_open.is_some_and(|(fd, token)| descriptor::token_of(fd) != Some(token)) {
                 let detail = format_args!("the descriptor of {handle:?} is closed");
                 return Err(driver.refuse(DescriptorClosed, detail));
@@ -269,7 +320,8 @@ impl VirtualMemory for MockDevice {
     }
 
     fn unmap(&self, at: Address, bytes: u64) -> Result<()> {
-        let mut driver = self.enter(Call::Unmap)?.stall_on_default_stream()?;
+        let driver = self.enter(Call::Unmap)?.stall_on_default_stream()?;
+        let mut driver = driver.stall_on_users_of(at)?;
         let base = driver.base_of(at, bytes)?;
         let (handle, memory, uses) = match driver.world.mappings.get(&at.0) {
             Some(found @ &Mapping { origin: Origin::Page(page), .. }) if found.bytes == bytes => {

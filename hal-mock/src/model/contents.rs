@@ -5,6 +5,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+/// What new memory holds. It is not zero, since drivers do not promise that.
+pub(crate) const GARBAGE_WORD: u32 = 0xDBAD_C5A7;
+
 /// Gives the byte at any offset of a run.
 #[derive(Clone)]
 pub(crate) enum Pattern {
@@ -15,8 +18,7 @@ pub(crate) enum Pattern {
 }
 
 impl Pattern {
-    /// What new memory holds. It is not zero, since drivers do not promise that.
-    pub(crate) const GARBAGE: Self = Self::Word(0xDBAD_C5A7);
+    pub(crate) const GARBAGE: Self = Self::Word(GARBAGE_WORD);
 
     fn byte(&self, offset: u64) -> u8 {
         match self {

@@ -5,7 +5,8 @@ use crate::descriptor::Token;
 use crate::fault::Faults;
 use crate::{Books, Call, Violation, ViolationKind};
 use pagequilt::Address;
-use pagequilt::hal::{OrderedUsage, OsHandle};
+use pagequilt::hal::{OrderedUsage, OsHandle, PageFlags};
+use smallvec::SmallVec;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -29,6 +30,13 @@ pub(crate) struct Context {
     pub(crate) mismatches: u64,
     pub(crate) blocked_threads: usize,
     pub(crate) times_mapped_at: BTreeMap<u64, u64>,
+    pub(crate) fence_suspensions: u64,
+    pub(crate) leaked_descriptors: u64,
+    pub(crate) loses_writes: bool,
+    /// The addresses that it has taken from its process.
+    pub(crate) address_bytes: u64,
+    /// While a test contests addresses: the start and size of each range that the rival holds.
+    pub(crate) contested: Option<Vec<(u64, u64)>>,
 
     pub(crate) arena: Option<Address>,
     pub(crate) default_stream: Option<Slot>,
@@ -37,7 +45,7 @@ pub(crate) struct Context {
 
     // By handle.
     pub(crate) streams: BTreeMap<u64, Slot>,
-    pub(crate) fences: BTreeMap<u64, Arc<Point>>,
+    pub(crate) fences: BTreeMap<u64, Fence>,
     pub(crate) pages: BTreeMap<u64, Page>,
     pub(crate) host_buffers: BTreeMap<u64, HostBuffer>,
     pub(crate) graphs: BTreeMap<u64, Arc<[Work]>>,
@@ -53,12 +61,15 @@ impl Context {
     }
 }
 
+/// The points that must all be reached: one, or one a busy stream for the whole device.
+pub(crate) type Fence = SmallVec<[Arc<Point>; 1]>;
+
 /// A handle to a page's memory.
 #[derive(Default)]
 pub(crate) struct Page {
     pub(crate) memory: MemoryId,
     pub(crate) bytes: u64,
-    pub(crate) exportable: bool,
+    pub(crate) flags: PageFlags,
     pub(crate) imported: bool,
     /// The descriptor that must stay open until access is first granted.
     pub(crate) needs_open: Option<(OsHandle, Token)>,

@@ -2,6 +2,7 @@
 //! a freed one soon comes back.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 const FIRST_ADDRESS: u64 = 1 << 46;
 const SPACE_BYTES: u64 = 1 << 52;
@@ -36,10 +37,24 @@ impl Gaps {
             };
             (start <= at && at + bytes <= end).then_some((start, end, at))
         })?;
-        self.remove(start);
-        self.insert(start, at - start);
-        self.insert(at + bytes, end - at - bytes);
+        self.cut(start..end, at, bytes);
         Some(at)
+    }
+
+    /// Takes exactly this range, if all of it is free.
+    pub(crate) fn take_at(&mut self, at: u64, bytes: u64) -> Option<u64> {
+        let (&start, &size) = self.bytes_by_start.range(..=at).next_back()?;
+        if at.checked_add(bytes)? > start + size {
+            return None;
+        }
+        self.cut(start..start + size, at, bytes);
+        Some(at)
+    }
+
+    fn cut(&mut self, gap: Range<u64>, at: u64, bytes: u64) {
+        self.remove(gap.start);
+        self.insert(gap.start, at - gap.start);
+        self.insert(at + bytes, gap.end - at - bytes);
     }
 
     pub(crate) fn give_back(&mut self, at: u64, bytes: u64) {

@@ -51,6 +51,8 @@ pub(crate) struct Mapping {
     pub(crate) base: u64,
     pub(crate) access: DeviceSet,
     pub(crate) uses: Uses,
+    /// The next work that writes here will be lost.
+    pub(crate) drops_a_write: bool,
 }
 
 impl World {
@@ -103,6 +105,33 @@ impl World {
         self.refund(owner, bytes);
     }
 
+    /// Takes addresses, anywhere or at one place, if the context's process has that many left.
+    pub(crate) fn take_addresses(
+        &mut self,
+        context: usize,
+        at: Option<u64>,
+        bytes: u64,
+        alignment: u64,
+    ) -> Option<u64> {
+        let process = self.contexts[context].seat.process;
+        let siblings = self.contexts.iter().filter(|other| other.seat.process == process);
+        let taken: u64 = siblings.map(|sibling| sibling.address_bytes).sum();
+        if bytes > self.settings.address_space - taken {
+            return None;
+        }
+        let base = match at {
+            Some(at) => self.gaps.take_at(at, bytes)?,
+            None => self.gaps.take(bytes, alignment)?,
+        };
+        self.contexts[context].address_bytes += bytes;
+        Some(base)
+    }
+
+    pub(crate) fn give_addresses_back(&mut self, context: usize, at: u64, bytes: u64) {
+        self.contexts[context].address_bytes -= bytes;
+        self.gaps.give_back(at, bytes);
+    }
+
     /// Makes memory with addresses of its own. The caller does the books.
     pub(crate) fn allocate(
         &mut self,
@@ -111,11 +140,12 @@ impl World {
         origin: Origin,
     ) -> Option<(Address, MemoryId)> {
         let span = bytes.checked_next_multiple_of(ALLOCATION_ALIGNMENT)?;
-        let base = self.gaps.take(span, ALLOCATION_ALIGNMENT)?;
+        let base = self.take_addresses(owner, None, span, ALLOCATION_ALIGNMENT)?;
         let memory = self.new_memory(owner, bytes);
         let access = DeviceSet::only(self.contexts[owner].seat.ordinal);
-        let uses = Uses::default();
-        self.mappings.insert(base, Mapping { bytes, memory, origin, owner, base, access, uses });
+        let (uses, drops_a_write) = (Uses::default(), false);
+        let mapping = Mapping { bytes, memory, origin, owner, base, access, uses, drops_a_write };
+        self.mappings.insert(base, mapping);
         Some((Address(base), memory))
     }
 
@@ -131,7 +161,7 @@ impl World {
         if (found.owner, found.bytes, found.origin) != (owner, bytes, origin) {
             return None;
         }
-        self.gaps.give_back(at.0, bytes.next_multiple_of(ALLOCATION_ALIGNMENT));
+        self.give_addresses_back(owner, at.0, bytes.next_multiple_of(ALLOCATION_ALIGNMENT));
         self.mappings.remove(&at.0)
     }
 }

@@ -9,8 +9,8 @@ mod memory;
 mod queue;
 
 pub(crate) use clock::{Slot, Stamp, Uses};
-pub(crate) use contents::{Pattern, Stretch};
-pub(crate) use context::{Context, HostBuffer, Page, Reservation, Seat};
+pub(crate) use contents::{GARBAGE_WORD, Pattern, Stretch};
+pub(crate) use context::{Context, Fence, HostBuffer, Page, Reservation, Seat};
 pub(crate) use effect::{Effect, Piece, Pieces, Place, Signal, Work};
 pub(crate) use memory::{Mapping, MemoryId, Origin};
 pub(crate) use queue::{Capture, Point, Stall};
@@ -35,7 +35,7 @@ pub(crate) struct World {
     gpus: Vec<Gpu>,
     last_handle: u64,
 
-    pub(crate) gaps: Gaps,
+    gaps: Gaps,
     /// All memory that has an address, by that address.
     pub(crate) mappings: BTreeMap<u64, Mapping>,
     pub(crate) memories: SlotMap<MemoryId, Memory>,

@@ -1,7 +1,7 @@
 //! Streams, and running them.
 
 use super::clock::Clock;
-use super::{Effect, Slot, Stamp, Work, World};
+use super::{Effect, Fence, Slot, Stamp, Work, World};
 use crate::Lag;
 use pagequilt::hal::StreamHandle;
 use std::collections::VecDeque;
@@ -122,6 +122,26 @@ impl World {
             Arc::new(Point { slot, ticket, reached: OnceLock::new(), observed: false.into() });
         self.enqueue(slot, Effect::Mark(point.clone()));
         point
+    }
+
+    /// Marks the work of all a context's streams, released ones too. A stream that has run all its
+    /// work is not waited for, so on an idle device the fence has passed at once.
+    pub(crate) fn mark_all(&mut self, owner: usize) -> Fence {
+        let mut points = Fence::new();
+        for slot in self.slots_of(owner) {
+            let stream = &self.streams[slot];
+            let ticket = stream.last_work;
+            if self.host.covers(Stamp { slot, ticket }) {
+                continue;
+            }
+            points.push(if stream.clock.covers(Stamp { slot, ticket }) {
+                let reached = stream.clock.clone().into();
+                Arc::new(Point { slot, ticket, reached, observed: false.into() })
+            } else {
+                self.mark(slot)
+            });
+        }
+        points
     }
 
     /// Whether the point has been reached. If so, the host now knows.

@@ -1,12 +1,15 @@
 //! Each violation fires, and each legal pattern beside it does not.
 
+mod addresses;
 mod books;
 mod contents;
+mod device_fences;
 mod faults;
 mod graphs;
 mod mapping;
 mod order;
 mod pool;
+mod quirks;
 #[cfg(target_os = "linux")]
 mod sharing;
 
