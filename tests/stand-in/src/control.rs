@@ -1,6 +1,6 @@
 //! What a test can ask of its copy of the library.
 
-use crate::state::{DRIVER, Driver, driver, tables};
+use crate::state::{DRIVER, Driver, driver, gpu, stream, tables};
 use pagequilt::hal::{Device, Streams};
 use pagequilt_hal_mock::{Call, Fault, Violation, ViolationKind};
 use std::ffi::{CStr, c_char};
@@ -23,6 +23,31 @@ pub unsafe extern "C" fn stand_in_start(release: *const c_char) {
 #[unsafe(no_mangle)]
 pub extern "C" fn stand_in_verdict() -> usize {
     report(true)
+}
+
+/// Prints and counts the violations so far, for a program that leaves without dropping its device.
+#[unsafe(no_mangle)]
+pub extern "C" fn stand_in_judge() -> i32 {
+    report(false).try_into().unwrap_or(i32::MAX)
+}
+
+/// Queues work that does not end until [`stand_in_open_gate`] is given the returned number. The null
+/// stream is that of the thread's current GPU.
+#[unsafe(no_mangle)]
+pub extern "C" fn stand_in_close_gate(raw: u64) -> u64 {
+    let owner = tables().streams.get(&raw).map(|&index| &driver().gpus[index]);
+    let gate = owner.unwrap_or_else(gpu).gate(stream(raw));
+    let mut tables = tables();
+    let id = tables.new_id();
+    tables.gates.insert(id, gate);
+    id
+}
+
+/// Lets the work of [`stand_in_close_gate`] end.
+#[unsafe(no_mangle)]
+pub extern "C" fn stand_in_open_gate(id: u64) {
+    let gate = tables().gates.remove(&id);
+    gate.inspect(|gate| gate.open());
 }
 
 /// As [`stand_in_verdict`], without printing.

@@ -8,6 +8,8 @@ use pagequilt::hal::{Device, VirtualMemory};
 use std::cell::Cell;
 use std::ffi::c_char;
 
+const NOT_INITIALIZED: Code = Code(3);
+
 thread_local! {
     static CONTEXT: Cell<usize> = const { Cell::new(0) };
 }
@@ -22,6 +24,7 @@ pub(crate) fn in_context(call: impl FnOnce() -> i32) -> Outcome {
 exports! {
     fn cuInit(flags: u32) {
         require(flags == 0, "cuInit with flags")?;
+        tables().initialized = true;
     }
 
     fn cuDriverGetVersion(version: &mut i32) {
@@ -37,6 +40,7 @@ exports! {
     }
 
     fn cuDeviceGetCount(count: &mut i32) {
+        tables().initialized.then_some(()).ok_or(NOT_INITIALIZED)?;
         *count = driver().gpus.len() as i32;
     }
 
@@ -69,11 +73,20 @@ exports! {
     }
 
     fn cuDevicePrimaryCtxRetain(context: &mut usize, device: i32) {
-        *context = usize::from(gpu_at(device)?.ordinal()) + 1;
+        let ordinal = gpu_at(device)?.ordinal();
+        *tables().retained.entry(ordinal).or_default() += 1;
+        *context = usize::from(ordinal) + 1;
     }
 
     fn cuDevicePrimaryCtxRelease_v2(device: i32) {
-        gpu_at(device)?;
+        let ordinal = gpu_at(device)?.ordinal();
+        tables().retained.entry(ordinal).and_modify(|count| *count = count.saturating_sub(1));
+    }
+
+    fn cuDevicePrimaryCtxGetState(device: i32, flags: &mut u32, active: &mut i32) {
+        let ordinal = gpu_at(device)?.ordinal();
+        *flags = 0;
+        *active = tables().retained.get(&ordinal).is_some_and(|&count| count > 0).into();
     }
 
     fn cuCtxDestroy_v2(_context: usize) {
@@ -87,6 +100,7 @@ exports! {
     fn cuCtxSetCurrent(context: usize) {
         require(context <= driver().gpus.len(), "an unknown context")?;
         CONTEXT.set(context);
+        DEVICE.set(context.saturating_sub(1));
     }
 
     fn cuMemGetAllocationGranularity(bytes: &mut u64, properties: &Properties, _option: u32) {

@@ -4,7 +4,8 @@
 //! `PAGEQUILT_STAND_IN` set to a release: `6.0`, `6.1`, `6.2`, `6.4.0`, `6.4.1`, `7.0`, `7.1`, `7.2`,
 //! or `consumer` (7.2 with no virtual memory). For CUDA, copy it to `libcuda.so` on the library
 //! path and set `cuda`. If the mock saw a violation, the program prints it and exits with status
-//! 70. Tests can use the functions in [`control`] instead.
+//! 70. Tests can use the functions in [`control`] instead. Queued work runs only when it is waited
+//! for, or at once with `PAGEQUILT_STAND_IN_LAG=idle`.
 //!
 //! To the mock's rules it adds the drivers' own: the current device or context, capture modes,
 //! HIP's last-error slot and reported granularity, and the form in which a descriptor is imported.

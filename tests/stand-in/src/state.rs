@@ -1,11 +1,12 @@
 //! What the driver itself would remember, for the process and for each thread.
 
 use pagequilt::hal::{DriverError, ErrorKind, FenceHandle, HostHandle, StreamHandle};
-use pagequilt_hal_mock::{Lag, MockDevice, Profile};
+use pagequilt_hal_mock::{Gate, Lag, MockDevice, Profile};
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::thread::{self, ThreadId};
 
 /// A `hipError_t` other than success.
 #[derive(Clone, Copy, PartialEq)]
@@ -18,7 +19,8 @@ pub(crate) const INVALID_DEVICE: Code = Code(101);
 pub(crate) const NOT_READY: Code = Code(600);
 pub(crate) const NOT_SUPPORTED: Code = Code(801);
 const BREAKS_CAPTURE: Code = Code(900);
-const RELAXED: u32 = 2;
+const GLOBAL: u32 = 0;
+pub(crate) const RELAXED: u32 = 2;
 
 impl From<DriverError> for Code {
     fn from(error: DriverError) -> Self {
@@ -51,7 +53,13 @@ pub(crate) struct Tables {
     /// The GPU of each stream.
     pub(crate) streams: BTreeMap<u64, usize>,
     pub(crate) null_streams: BTreeMap<usize, StreamHandle>,
-    pub(crate) capturing: BTreeSet<u64>,
+    /// The mode of each stream's capture, and the thread that began it.
+    pub(crate) capturing: BTreeMap<u64, (u32, ThreadId)>,
+    pub(crate) gates: BTreeMap<u64, Gate>,
+    /// Whether `cuInit` has been called.
+    pub(crate) initialized: bool,
+    /// How often each GPU's primary context is retained.
+    pub(crate) retained: BTreeMap<u8, u64>,
     /// Each event's latest record, and its stream.
     pub(crate) events: BTreeMap<u64, Option<(FenceHandle, u64)>>,
     pub(crate) page_bytes: BTreeMap<u64, u64>,
@@ -98,8 +106,10 @@ impl Driver {
             "consumer" => (70_226_015, Profile::NoVirtualMemory),
             _ => panic!("PAGEQUILT_STAND_IN names no release that the stand-in knows: {release:?}"),
         };
-        // Work runs only when it is waited for, so a missing wait shows.
-        let gpus = MockDevice::builder(profile).lag(Lag::Manual).build_peers(2);
+        // By default work runs only when it is waited for, so a missing wait shows.
+        let idle = std::env::var("PAGEQUILT_STAND_IN_LAG").is_ok_and(|lag| lag == "idle");
+        let lag = if idle { Lag::Idle } else { Lag::Manual };
+        let gpus = MockDevice::builder(profile).lag(lag).build_peers(2);
         Self { version, gpus, tables: Mutex::default() }
     }
 }
@@ -122,8 +132,13 @@ pub(crate) fn gpu_at(ordinal: i32) -> Outcome<&'static MockDevice> {
     usize::try_from(ordinal).ok().and_then(|index| driver().gpus.get(index)).ok_or(INVALID_DEVICE)
 }
 
+/// Number 1, the legacy stream, is another name for the null stream.
+pub(crate) fn is_null_stream(raw: u64) -> bool {
+    raw <= 1
+}
+
 pub(crate) fn stream(raw: u64) -> StreamHandle {
-    if raw != 0 {
+    if !is_null_stream(raw) {
         return StreamHandle(raw);
     }
     *tables().null_streams.entry(DEVICE.get()).or_insert_with(|| gpu().default_stream())
@@ -150,14 +165,23 @@ pub(crate) fn require(kept: bool, rule: &str) -> Outcome {
     kept.then_some(()).ok_or(INVALID_VALUE)
 }
 
-/// For a call that breaks every global-mode capture, unless the thread is in relaxed mode.
+/// For a call that captures forbid. Unless the thread or the capture is in relaxed mode, it breaks
+/// the thread's own captures, and other threads' where both are in global mode.
 pub(crate) fn guard_captures(call: &str) -> Outcome {
     let mut tables = tables();
-    if CAPTURE_MODE.get() == RELAXED || tables.capturing.is_empty() {
-        return Ok(());
+    let (own_mode, mut broke) = (CAPTURE_MODE.get(), false);
+    for (raw, &(mode, thread)) in &tables.capturing {
+        let forbids = match thread == thread::current().id() {
+            true => mode != RELAXED && own_mode != RELAXED,
+            false => mode == GLOBAL && own_mode == GLOBAL,
+        };
+        if forbids {
+            driver().gpus[tables.streams[raw]].break_capture(StreamHandle(*raw));
+            broke = true;
+        }
     }
-    for raw in &tables.capturing {
-        driver().gpus[tables.streams[raw]].break_capture(StreamHandle(*raw));
+    if !broke {
+        return Ok(());
     }
     tables.misuses.push(format!("{call} broke a capture"));
     Err(BREAKS_CAPTURE)

@@ -10,7 +10,7 @@ fn record(event: u64) -> Outcome<(FenceHandle, u64)> {
     let record = tables().events.get(&event).copied().flatten();
     require(record.is_some(), "an event that is unknown or was never recorded")?;
     let (fence, raw) = record.ok_or(INVALID_VALUE)?;
-    let alive = raw == 0 || tables().streams.contains_key(&raw);
+    let alive = is_null_stream(raw) || tables().streams.contains_key(&raw);
     require(alive || !is_rocm(), "an event whose stream was destroyed")?;
     Ok((fence, raw))
 }
@@ -19,7 +19,7 @@ fn record(event: u64) -> Outcome<(FenceHandle, u64)> {
 fn observed(event: u64, call: &str) -> Outcome<FenceHandle> {
     guard_captures(call)?;
     let (fence, raw) = record(event)?;
-    let capturing = tables().capturing.contains(&raw);
+    let capturing = tables().capturing.contains_key(&raw);
     require(!(capturing && is_rocm()), "an event whose stream is capturing")?;
     Ok(fence)
 }
@@ -101,9 +101,10 @@ exports! {
     }
 
     fn hipStreamBeginCapture as cuStreamBeginCapture_v2(raw: u64, mode: u32) {
-        require(mode == 0 && raw != 0, "a capture of the null stream, or not in global mode")?;
+        let possible = mode <= RELAXED && !is_null_stream(raw);
+        require(possible, "a capture of the null stream, or in an unknown mode")?;
         gpu().begin_capture(stream(raw))?;
-        tables().capturing.insert(raw);
+        tables().capturing.insert(raw, (mode, std::thread::current().id()));
     }
 
     // The mock's one graph stands for the template and for its instance.
