@@ -93,6 +93,13 @@ impl MockDevice {
         .collect()
     }
 
+    /// Whether the address is in one of this device's mappings or allocations.
+    pub fn owns(&self, at: Address) -> bool {
+        let world = self.world();
+        let before = world.mappings.range(..=at.0).next_back();
+        before.is_some_and(|(start, found)| found.owner == self.index && at.0 - start < found.bytes)
+    }
+
     /// The flags with which a page was created, or `None` once it is released. An import has none.
     pub fn page_flags(&self, page: PageHandle) -> Option<PageFlags> {
         self.with_context(|context| context.pages.get(&page.0).map(|page| page.flags))

@@ -3,7 +3,7 @@
 use crate::model::{Effect, Slot, World};
 use crate::{Call, Fault, Lag, MockDevice};
 use pagequilt::Address;
-use pagequilt::hal::StreamHandle;
+use pagequilt::hal::{DeviceSet, StreamHandle};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, PoisonError};
 
@@ -153,6 +153,12 @@ impl MockDevice {
         let mut world = self.world();
         let gpu = world.gpu_of(self.index);
         gpu.taken_by_others = gpu.taken_by_others.saturating_sub(bytes);
+    }
+
+    /// Lets peers use this device's plain allocations, present and future, as a program does by
+    /// enabling peer access.
+    pub fn open_plain_memory_to(&self, peers: DeviceSet) {
+        self.with_context(|context| context.plain_memory_peers.0 |= peers.0);
     }
 
     /// From now on another thread takes each range as soon as it is unreserved, so that

@@ -1,7 +1,7 @@
 //! From work on addresses to queued effects on memory.
 
 use crate::driver::Driver;
-use crate::model::{Effect, GARBAGE_WORD, Piece, Pieces, Place, Signal, Slot, Work};
+use crate::model::{Effect, GARBAGE_WORD, Origin, Piece, Pieces, Place, Signal, Slot, Work};
 use crate::{Call, MockDevice, ViolationKind};
 use pagequilt::Address;
 use pagequilt::hal::{DeviceSet, ErrorKind, HostHandle, Result, StreamHandle};
@@ -126,7 +126,11 @@ impl Driver<'_> {
             {
                 break;
             }
-            if mapping.access.0 & DeviceSet::only(seat.ordinal).0 == 0 {
+            let mut access = mapping.access;
+            if mapping.origin == Origin::Plain {
+                access.0 |= world.contexts[mapping.owner].plain_memory_peers.0;
+            }
+            if access.0 & DeviceSet::only(seat.ordinal).0 == 0 {
                 return Err((ViolationKind::NoAccess, next));
             }
             let stop = end.min(at + mapping.bytes);

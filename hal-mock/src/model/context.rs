@@ -5,7 +5,7 @@ use crate::descriptor::Token;
 use crate::fault::Faults;
 use crate::{Books, Call, Violation, ViolationKind};
 use pagequilt::Address;
-use pagequilt::hal::{OrderedUsage, OsHandle, PageFlags};
+use pagequilt::hal::{DeviceSet, OrderedUsage, OsHandle, PageFlags};
 use smallvec::SmallVec;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -33,6 +33,7 @@ pub(crate) struct Context {
     pub(crate) fence_suspensions: u64,
     pub(crate) leaked_descriptors: u64,
     pub(crate) loses_writes: bool,
+    pub(crate) plain_memory_peers: DeviceSet,
     /// The addresses that it has taken from its process.
     pub(crate) address_bytes: u64,
     /// While a test contests addresses: the start and size of each range that the rival holds.

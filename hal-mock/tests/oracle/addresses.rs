@@ -1,5 +1,5 @@
 use crate::*;
-use pagequilt::hal::PlainMemory;
+use pagequilt::hal::{PlainMemory, Transfer};
 
 #[test]
 fn a_process_has_128_tib_of_addresses_for_all_its_devices() {
@@ -29,4 +29,14 @@ fn a_rival_can_win_the_race_for_freed_addresses() {
     gpu.return_addresses();
     assert_eq!(gpu.reserve_at(base, REGION), Ok(()));
     assert_eq!(gpu.violations(), []);
+}
+
+#[test]
+fn a_peer_uses_plain_memory_only_once_it_is_opened() {
+    let gpus = MockDevice::builder(Profile::Cuda).build_peers(2);
+    let (at, peer) = (gpus[0].allocate(PAGE).unwrap(), Rig::on(gpus[1].clone()));
+    assert_eq!([0, 1].map(|index| gpus[index].owns(past(at, PAGE - 1))), [true, false]);
+    peer.refuses(peer.gpu.fill(peer.a, at, PAGE, 1), ViolationKind::NoAccess);
+    gpus[0].open_plain_memory_to(peer.own());
+    assert_eq!(peer.gpu.fill(peer.a, at, PAGE, 1), Ok(()));
 }

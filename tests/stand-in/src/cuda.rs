@@ -4,11 +4,13 @@ use crate::device::{hipDeviceCanAccessPeer, hipDeviceGetName, hipDeviceTotalMem}
 use crate::memory::hipMemcpyAsync;
 use crate::state::*;
 use crate::virtual_memory::{Access, Properties, hipMemSetAccess};
-use pagequilt::hal::{Device, VirtualMemory};
+use pagequilt::Address;
+use pagequilt::hal::{Device, DeviceSet, VirtualMemory};
 use std::cell::Cell;
 use std::ffi::c_char;
 
 const NOT_INITIALIZED: Code = Code(3);
+const DEVICE_ORDINAL: u32 = 9;
 
 thread_local! {
     static CONTEXT: Cell<usize> = const { Cell::new(0) };
@@ -101,6 +103,27 @@ exports! {
         require(context <= driver().gpus.len(), "an unknown context")?;
         CONTEXT.set(context);
         DEVICE.set(context.saturating_sub(1));
+    }
+
+    fn cuPointerGetAttribute(value: &mut i32, attribute: u32, at: u64) {
+        require(attribute == DEVICE_ORDINAL, "an unknown attribute of a pointer")?;
+        let owner = driver().gpus.iter().find(|gpu| gpu.owns(Address(at)));
+        *value = owner.ok_or(INVALID_VALUE)?.ordinal().into();
+    }
+
+    // The handle is the allocation's address. Nothing can open it.
+    fn cuIpcGetMemHandle(handle: &mut [u8; 64], at: u64) {
+        let before = tables().plain.range(..=at).next_back().map(|(&base, &bytes)| (base, bytes));
+        let (base, _) = before.filter(|(base, bytes)| at - base < *bytes).ok_or(INVALID_VALUE)?;
+        handle.fill(0);
+        handle[..8].copy_from_slice(&base.to_le_bytes());
+    }
+
+    fn cuCtxEnablePeerAccess(peer: usize, flags: u32) {
+        let known = (1..=driver().gpus.len()).contains(&peer) && peer != CONTEXT.get();
+        require(known && flags == 0, "peer access to an unknown context, or with flags")?;
+        in_context(|| 0)?;
+        driver().gpus[peer - 1].open_plain_memory_to(DeviceSet::only(gpu().ordinal()));
     }
 
     fn cuMemGetAllocationGranularity(bytes: &mut u64, properties: &Properties, _option: u32) {

@@ -9,6 +9,9 @@ fn skipped_on(release: &str) -> Vec<&'static str> {
     for (case, outcome) in Suite::new(Arc::new(rocm.open(1))).run_all() {
         match outcome {
             Outcome::Passed => {}
+            // HIP has no fence for the whole device.
+            Outcome::Skipped(why) if why == "no DeviceFences" => {}
+            Outcome::Skipped(why) if why == "addresses cannot be chosen" => {}
             Outcome::Skipped(_) => skipped.push(case.name()),
             Outcome::Failed(why) => panic!("{} on {release}: {why}", case.name()),
         }

@@ -62,7 +62,10 @@ macro_rules! tests_of {
             fn passes_every_conformance_case() {
                 with_drivers(|| {
                     let suite = Suite::new(Arc::new($device::open(0).unwrap()));
-                    let failures = suite.run_all().filter(|(_, it)| *it != Outcome::Passed);
+                    let lacks = ["no DeviceFences", "addresses cannot be chosen"];
+                    let mut fine = lacks.map(|why| Outcome::Skipped(why.into())).to_vec();
+                    fine.push(Outcome::Passed);
+                    let failures = suite.run_all().filter(|(_, it)| !fine.contains(it));
                     let failures: Vec<_> = failures.map(|(case, it)| (case.name(), it)).collect();
                     assert!(failures.is_empty(), "{failures:#?}");
                 });
