@@ -54,9 +54,17 @@ impl<P: Platform> Allocator<P> {
     #[inline(never)]
     fn allocate_slowly(&self, request: Request) -> Result<Block> {
         let request = &request;
-        self.with_room(request.wait > Wait::CachedOnly, || {
-            match self.heap(|heap| heap.serve_request(request))? {
-                Some(block) => Ok(block),
+        self.with_room(request.wait, || {
+            let (served, woken) =
+                self.heap(|heap| (heap.serve_request(request), heap.wake(request.stream)));
+            match served? {
+                Some(block) => {
+                    if let Some(stream) = woken.filter(|_| request.wait > Wait::CachedOnly) {
+                        // If this is skipped or fails, the next miss stands in.
+                        self.try_work(|work| work.fence_device(stream));
+                    }
+                    Ok(block)
+                }
                 None => {
                     self.obtain(Target::Request(request), request.wait)?.ok_or(Error::WouldBlock)
                 }
@@ -140,7 +148,7 @@ impl<P: Platform> Allocator<P> {
                 Ok(slot.foreign && slot.needs_fence())
             })
         };
-        if self.with_room(true, record)? {
+        if self.with_room(Wait::NoHostWait, record)? {
             self.fence_foreign(stream);
         }
         Ok(())
@@ -159,10 +167,14 @@ impl<P: Platform> Allocator<P> {
     /// Pending blocks take up slots until a miss finds them finished, and none may have come. So if
     /// a table is full, and the driver may be called, looks for such blocks and tries once more.
     #[inline]
-    fn with_room<T>(&self, may_call: bool, call: impl Fn() -> Result<T>) -> Result<T> {
+    fn with_room<T>(&self, wait: Wait, call: impl Fn() -> Result<T>) -> Result<T> {
         match call() {
-            Err(Error::TableFull(TableName::Holds | TableName::Blocks)) if may_call => {
-                if self.heap(|heap| heap.tally.live.pending_blocks() > 0) {
+            Err(Error::TableFull(TableName::Holds | TableName::Blocks))
+                if wait > Wait::CachedOnly =>
+            {
+                if wait == Wait::Anything && self.heap(|heap| heap.awaits_all_streams()) {
+                    self.wait_for_all()?;
+                } else if self.heap(|heap| heap.tally.live.pending_blocks() > 0) {
                     self.try_work(|work| work.take_stock(StreamIx::NIL, Handover::Ownerless));
                 }
                 call()
@@ -184,7 +196,7 @@ impl<P: Platform> Allocator<P> {
                 Ok::<_, Error>((heap.free(found), heap.streams[index].foreign))
             })
         };
-        let (aftercare, foreign) = self.with_room(true, free)?;
+        let (aftercare, foreign) = self.with_room(Wait::NoHostWait, free)?;
         if foreign {
             self.fence_foreign(stream);
         }
@@ -198,8 +210,12 @@ impl<P: Platform> Allocator<P> {
             Aftercare::Return => drop(self.try_work(|work| work.return_blocks(StreamIx::NIL))),
             Aftercare::Inspect => {
                 let _ = self.wait_for_streams();
+                if self.heap(|heap| heap.awaits_all_streams()) {
+                    let _ = self.synchronize_if_needed();
+                }
                 let overrun = self.work(|work| {
-                    let _ = work.poll();
+                    let everyone = Handover::Routine { requester: StreamIx::NIL };
+                    let _ = work.catch_up(StreamIx::NIL, everyone);
                     work.shop.overrun.take()
                 });
                 if let Some((block, at)) = overrun {

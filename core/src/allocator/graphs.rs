@@ -1,9 +1,11 @@
 //! Graph capture, and checkpoints of a graph's pool.
 
 use super::Allocator;
+use crate::books::{Heap, PoolIx};
+use crate::hal::Device;
 use crate::inspect::{BlockInfo, BlockState};
 use crate::platform::Platform;
-use crate::{CaptureId, PoolId, Result};
+use crate::{CaptureId, Error, PoolId, Result};
 
 impl<P: Platform> Allocator<P> {
     /// Declares a capture into `pool`, before the driver's capture begins. Until it ends, no call
@@ -13,6 +15,8 @@ impl<P: Platform> Allocator<P> {
     /// to the pool as well. The pool becomes a graph pool for good: its addresses keep their pages
     /// until it is released, and its blocks never pass between streams. Graphs that share a pool
     /// must be replayed one after another.
+    ///
+    /// If released pools hold memory that the capture could not get at, this waits for the device.
     ///
     #[doc = example!()]
     /// let pool = allocator.create_pool(PoolOptions::default())?;
@@ -25,10 +29,34 @@ impl<P: Platform> Allocator<P> {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn begin_capture(&self, pool: PoolId) -> Result<CaptureId> {
+        let released = self.heap(|heap| {
+            heap.usable().and(heap.private_pool(pool))?;
+            Ok::<_, Error>(heap.draining && heap.may_wait_for_every_stream())
+        })?;
+        // During the capture nothing could wait for released pools' replays, or free a segment.
+        if released && self.heap(|heap| heap.has_memory_in_released_pools()) {
+            match self.synchronize() {
+                Err(Error::Capturing) => {}
+                outcome => outcome?,
+            }
+        }
+        self.open_capture(Some(pool))
+    }
+
+    /// Declares a capture that has no pool of its own: its requests go where they otherwise would,
+    /// and the caller keeps live whatever the graph uses. It ends as any other does.
+    pub fn declare_capture(&self) -> Result<CaptureId> {
+        self.open_capture(None)
+    }
+
+    fn open_capture(&self, pool: Option<PoolId>) -> Result<CaptureId> {
         let capture = self.work(|work| {
-            work.heap(|heap| heap.usable().and(heap.private_pool(pool)))?;
             work.poll()?;
-            work.heap(|heap| heap.begin_capture(pool))
+            let capture = work.heap(|heap| heap.begin_capture(pool))?;
+            if let Some(fences) = self.device().device_fences() {
+                fences.suspend_device_fences();
+            }
+            Ok::<_, Error>(capture)
         })?;
         // No more such calls start, but one that another thread has begun would break the capture.
         while self.heap(|heap| heap.syncs_under_way + heap.frees_under_way > 0) {
@@ -40,12 +68,29 @@ impl<P: Platform> Allocator<P> {
     /// Ends a capture that made a graph. The graph has a reference to the pool:
     /// [release](Self::release_pool) it when the graph is destroyed.
     pub fn end_capture(&self, capture: CaptureId) -> Result<()> {
-        self.end_scope(|heap| heap.end_capture(capture).map(drop))
+        self.close_capture(capture, |_, _| {})
     }
 
     /// Ends a capture that failed, and leaves no reference behind.
     pub fn abort_capture(&self, capture: CaptureId) -> Result<()> {
-        self.end_scope(|heap| heap.end_capture(capture).map(|pool| heap.drop_reference(pool)))
+        self.close_capture(capture, Heap::drop_reference)
+    }
+
+    fn close_capture(
+        &self,
+        capture: CaptureId,
+        pass_reference: fn(&mut Heap<P::Storage>, PoolIx),
+    ) -> Result<()> {
+        self.end_scope(|heap| {
+            if let Some(pool) = heap.end_capture(capture)? {
+                pass_reference(heap, pool);
+            }
+            Ok(())
+        })?;
+        if let Some(fences) = self.device().device_fences() {
+            fences.resume_device_fences();
+        }
+        Ok(())
     }
 
     /// Appends a pool's live blocks, growable buffers aside, to `checkpoint`. The fast lock is held

@@ -5,7 +5,7 @@ use super::Allocator;
 use crate::books::Handover;
 use crate::hal::ErrorKind;
 use crate::platform::Platform;
-use crate::work::{Attempt, CustomSegment, Shortage, Step, Target};
+use crate::work::{Attempt, CustomSegment, Lack, Shortage, Step, Target};
 use crate::{Block, Error, Result, Wait};
 
 /// Other threads can take what a wait has freed, so the waits are repeated; but not for ever.
@@ -41,6 +41,7 @@ impl<P: Platform> Allocator<P> {
                     self.heap(|heap| heap.policy.released_early += released);
                 }
                 Step::Collect(..) => {}
+                Step::Synchronize => self.synchronize_for_request()?,
                 Step::Short(_) if wait < Wait::Anything => return Err(Error::WouldBlock),
                 Step::Short(shortage) => {
                     if !self.relieve(&shortage, &mut climb)? {
@@ -50,6 +51,13 @@ impl<P: Platform> Allocator<P> {
                 }
             }
         }
+    }
+
+    pub(super) fn synchronize_for_request(&self) -> Result<()> {
+        if self.synchronize_if_needed()? {
+            self.heap(|heap| heap.tally.counts.host_waits += 1);
+        }
+        Ok(())
     }
 
     fn take_segment(&self, segment: CustomSegment, attempt: &mut Attempt) -> Result<()> {
@@ -73,9 +81,7 @@ impl<P: Platform> Allocator<P> {
                 climb.waited = true;
                 return Ok(true);
             }
-            if self.synchronize_if_needed()? {
-                self.heap(|heap| heap.tally.counts.host_waits += 1);
-            }
+            self.synchronize_for_request()?;
             self.work(|work| work.catch_up(shortage.stream, Handover::Full))?;
             climb.rounds += 1;
             let again = core::mem::take(&mut climb.waited) && climb.rounds < MOST_ROUNDS;
@@ -95,8 +101,9 @@ impl<P: Platform> Allocator<P> {
 
     fn refusal(&self, shortage: &Shortage, device_full: bool) -> Error {
         let Shortage { requested, stream, pool, .. } = *shortage;
-        match shortage.table {
-            Some(table) => Error::TableFull(table),
+        match shortage.lack {
+            Some(Lack::Slots(table)) => Error::TableFull(table),
+            Some(Lack::Addresses(error)) => Error::Driver(error),
             None => self.heap(|heap| heap.out_of_memory(requested, stream, pool, device_full)),
         }
     }

@@ -29,7 +29,10 @@ impl<P: Platform> Allocator<P> {
         if crowded() {
             self.poll()?;
         }
-        if crowded() && self.heap(|heap| heap.awaits_replays()) {
+        let waits = |heap: &mut crate::books::Heap<P::Storage>| {
+            heap.awaits_replays() || heap.awaits_all_streams() || !heap.unmaps_freely()
+        };
+        if crowded() && self.heap(waits) {
             match self.synchronize() {
                 Err(Error::Capturing) => {}
                 outcome => outcome.and_then(|()| self.poll())?,

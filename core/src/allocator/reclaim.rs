@@ -29,7 +29,10 @@ impl<P: Platform> Allocator<P> {
     pub fn trim(&self) -> Result<u64> {
         let before = self.heap(|heap| heap.usable().map(|()| heap.tally.reserved()))?;
         self.work(|work| work.return_blocks(StreamIx::NIL))?;
-        self.wait_for_all()?;
+        // As with PyTorch's, a trim that has nothing to give back does not wait for the device.
+        if self.heap(|heap| !heap.awaits_all_streams() || heap.has_memory_to_trim()) {
+            self.wait_for_all()?;
+        }
         self.drain(&[Kind::Plain, Kind::Custom, Kind::Arena])?;
         let spare = self.heap(|heap| heap.above_floor());
         self.release(Scope::All, spare, true)?;

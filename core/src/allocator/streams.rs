@@ -3,7 +3,7 @@
 use super::Allocator;
 use crate::hal::{Device, StreamHandle};
 use crate::platform::{Lock, Platform};
-use crate::{Result, StreamId, StreamOptions};
+use crate::{Error, Result, StreamId, StreamOptions, TableName};
 
 impl<P: Platform> Allocator<P> {
     /// Creates a stream on the device, and registers it.
@@ -15,7 +15,8 @@ impl<P: Platform> Allocator<P> {
     }
 
     /// Registers a stream that the HAL has created or adopted. If this succeeds, the allocator owns
-    /// the handle, and releases it when the stream is retired.
+    /// the handle, and releases it when the stream is retired. If abandoned streams fill the table,
+    /// this waits for the device.
     ///
     #[doc = example!()]
     /// use pagequilt::hal::Device;
@@ -30,13 +31,21 @@ impl<P: Platform> Allocator<P> {
         handle: StreamHandle,
         options: StreamOptions,
     ) -> Result<StreamId> {
-        self.work(|work| {
-            work.is_capturing(handle)?;
-            if work.heap(|heap| heap.streams.available() == 0) {
-                work.poll()?;
-            }
-            work.heap(|heap| heap.add_stream(handle, options))
-        })
+        let register = || {
+            self.work(|work| {
+                work.is_capturing(handle)?;
+                if work.heap(|heap| heap.streams.available() == 0) {
+                    work.poll()?;
+                }
+                work.heap(|heap| heap.add_stream(handle, options))
+            })
+        };
+        let outcome = register();
+        // Only the whole device can vouch for an abandoned stream.
+        let relieved = outcome == Err(Error::TableFull(TableName::Streams))
+            && self.heap(|heap| heap.has_abandoned_streams() && heap.may_wait_for_every_stream())
+            && self.synchronize_device().is_ok();
+        if relieved { register() } else { outcome }
     }
 
     /// Ends a stream's id, without waiting. Its blocks stay live, but no more work may be queued on
@@ -46,14 +55,13 @@ impl<P: Platform> Allocator<P> {
     }
 
     /// [`retire_stream`](Self::retire_stream) for a stream that its owner may have destroyed: it is
-    /// not touched. Its slot, and what no fence covers, wait for a device synchronisation.
+    /// not touched. Its slot, and what no fence covers, wait for the whole device.
     pub fn abandon_stream(&self, stream: StreamId) -> Result<()> {
         self.work(|work| {
             let handle = work.heap(|heap| {
-                let stream = heap.stream(stream)?;
-                let slot = &mut heap.streams[stream];
-                (slot.stamp, slot.foreign) = (0, true);
-                Ok::<_, crate::Error>(slot.handle())
+                let stream = heap.end_stream(stream)?;
+                heap.streams[stream].foreign = true;
+                Ok::<_, Error>(heap.streams[stream].handle())
             })?;
             let _ = self.heed(self.device().streams().release_stream(handle));
             Ok(())

@@ -72,6 +72,8 @@ impl<S: Storage> Heap<S> {
                 ensure(bin_of(this.size) == bin && this.previous == previous, "bins are linked")?;
                 let epochs = slot.oldest_epoch..=self.streams[slot.owner].last_free;
                 let dated = slot.owner == StreamIx::NIL || epochs.contains(&this.mark);
+                let shared = shelf == slot.common && !self.pools[self.zones[slot.zone].pool].graph;
+                ensure(!shared || self.is_finished(block), "no work uses a common block")?;
                 ensure(dated, "a free block's epoch is one of its owner's")?;
                 previous = block;
             }

@@ -3,7 +3,7 @@
 
 use super::donors::DONOR_SLOTS;
 use super::window::Window;
-use super::{BlockIx, Heap, Need, State, StreamIx};
+use super::{BlockIx, Heap, Need, State};
 use crate::inspect::EventKind;
 use crate::platform::Storage;
 use crate::{Result, Tag};
@@ -200,7 +200,6 @@ impl<S: Storage> Heap<S> {
     /// A claimed block is free again, with the owner and epoch that it had.
     pub(crate) fn unclaim(&mut self, block: BlockIx) {
         let slot = self.blocks[block];
-        let common = self.shelves[slot.shelf].owner == StreamIx::NIL;
-        self.stock(block, slot.shelf, if common { 0 } else { slot.mark });
+        self.stock(block, slot.shelf, slot.mark);
     }
 }

@@ -54,6 +54,7 @@ impl<S: Storage> Heap<S> {
         self.contention > 0
             && self.pools[need.pool].lends_pages()
             && self.policy.double_maps()
+            && self.unmaps_freely()
             && self.idle_page_bytes(need.home) >= worth_moving.max(page_size)
     }
 }

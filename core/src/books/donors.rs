@@ -59,7 +59,9 @@ impl<S: Storage> Heap<S> {
     /// Stream order keeps a page's old and new uses apart. That does not hold for replays or for a
     /// growable buffer's other users, and a growable buffer must be able to take its address back.
     fn may_move_busy(&self, from: ZoneIx, need: &Need) -> bool {
+        let same_pool = self.zones[from].pool == need.pool;
         self.policy.double_maps()
+            && (!self.awaits_all_streams() || (same_pool && !self.has_much_stale()))
             && !self.pools[need.pool].pinned
             && self.zones[from].class != GROWABLE
             && self.zones[need.zone].class != GROWABLE

@@ -1,6 +1,6 @@
 //! The one free path. Every route ends here, and only the allocator's own record is believed.
 
-use super::{BlockIx, Heap, Kind, RegionIx, State};
+use super::{BlockIx, Heap, Kind, RegionIx, State, StreamIx};
 use crate::inspect::EventKind;
 use crate::platform::Storage;
 use crate::{Address, Block, Error, Result};
@@ -102,6 +102,7 @@ impl<S: Storage> Heap<S> {
     pub(crate) fn queue_return(&mut self, block: BlockIx, epoch: u64) {
         let slot = &mut self.blocks[block];
         (slot.state, slot.mark) = (State::Returning, epoch);
+        self.oldest_returning = self.oldest_returning.min(epoch);
         slot.next = core::mem::replace(&mut self.returning, block);
         self.shelves[slot.shelf].parked += 1;
         self.tally.live.start_pending(slot.size);
@@ -115,7 +116,7 @@ impl<S: Storage> Heap<S> {
     }
 
     pub(crate) fn has_returning(&self) -> bool {
-        self.returning != BlockIx::NIL
+        self.returning != BlockIx::NIL && self.is_unused(StreamIx::NIL, self.oldest_returning)
     }
 
     /// What the driver's stream-ordered pool handed out for a block, padding included, if it is
@@ -129,10 +130,15 @@ impl<S: Storage> Heap<S> {
     /// Takes all returning blocks off their list, and returns the first. Each is then either
     /// [put back](Self::postpone_return) or [unparked](Self::unpark).
     pub(crate) fn take_returning(&mut self) -> BlockIx {
+        if !self.has_returning() {
+            return BlockIx::NIL;
+        }
+        self.oldest_returning = u64::MAX;
         core::mem::take(&mut self.returning)
     }
 
     pub(crate) fn postpone_return(&mut self, block: BlockIx) {
+        self.oldest_returning = self.oldest_returning.min(self.blocks[block].mark);
         self.blocks[block].next = core::mem::replace(&mut self.returning, block);
     }
 }

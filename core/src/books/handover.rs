@@ -30,7 +30,7 @@ impl<S: Storage> Heap<S> {
     /// Whether no queued work can be using a block that is not live.
     pub(crate) fn is_finished(&self, block: BlockIx) -> bool {
         let slot = &self.blocks[block];
-        self.has_finished(self.shelves[slot.shelf].owner, slot.mark)
+        self.is_unused(self.shelves[slot.shelf].owner, slot.mark)
     }
 
     /// Moves what streams have finished with to the common shelves.
@@ -67,7 +67,7 @@ impl<S: Storage> Heap<S> {
     fn take_in_shelf(&mut self, shelf: ShelfIx) {
         let slot = &self.shelves[shelf];
         let (owner, common) = (slot.owner, slot.common);
-        if !self.has_finished(owner, slot.oldest_epoch) {
+        if !self.is_unused(owner, slot.oldest_epoch) {
             return;
         }
         let mut oldest = self.streams[owner].epoch;
@@ -75,12 +75,28 @@ impl<S: Storage> Heap<S> {
             if heap.is_finished(block) {
                 heap.unshelve(block);
                 heap.stock(block, common, 0);
+                heap.let_sleep(owner);
             } else {
                 oldest = oldest.min(heap.blocks[block].mark);
             }
             true
         });
         self.shelves[shelf].oldest_epoch = oldest;
+    }
+
+    /// When streams take turns, the start of a turn is the one moment at which the device is idle,
+    /// and so a fence behind all of it passes at once. The stream's next request records one.
+    fn let_sleep(&mut self, stream: StreamIx) {
+        if self.awaits_all_streams() && stream != StreamIx::NIL {
+            self.streams[stream].dormant = 1;
+            self.streams[stream].route = [ShelfIx::NIL; super::CLASSES];
+        }
+    }
+
+    /// Returns the stream if it was dormant.
+    pub(crate) fn wake(&mut self, id: crate::StreamId) -> Option<StreamIx> {
+        let stream = self.stream(id).ok()?;
+        (core::mem::take(&mut self.streams[stream].dormant) != 0).then_some(stream)
     }
 
     /// Frees the pending blocks whose holds ended while their pool kept its blocks in place.
@@ -101,6 +117,7 @@ impl<S: Storage> Heap<S> {
     pub(crate) fn next_lender(&self, need: &Need, cursor: u32) -> Option<StreamIx> {
         let borrows = need.stream != StreamIx::NIL
             && self.policy.cross_stream != CrossStream::Never
+            && !self.awaits_all_streams()
             && !self.pools[need.pool].graph
             && !need.kind.returns_each_block();
         let lends = |&stream: &StreamIx| {

@@ -87,6 +87,7 @@ impl<S: Storage> Heap<S> {
     pub(crate) fn park(&mut self, block: BlockIx) {
         let slot = &mut self.blocks[block];
         slot.state = State::Pending;
+        slot.mark = self.streams[self.shelves[slot.shelf].owner].note_free();
         self.shelves[slot.shelf].parked += 1;
         self.tally.live.start_pending(slot.size);
         let mut next = HoldIx(slot.previous.0);
@@ -132,7 +133,7 @@ impl<S: Storage> Heap<S> {
         }
     }
 
-    /// Frees a pending block that has no hold left. No work uses it, so any stream may have it.
+    /// Frees a pending block that has no hold left. Its declared uses have ended.
     #[inline(always)]
     pub(crate) fn settle_if_unheld(&mut self, block: BlockIx) {
         if self.blocks[block].state != State::Pending || self.holds_of(block).next().is_some() {
@@ -140,11 +141,13 @@ impl<S: Storage> Heap<S> {
         }
         let home = self.blocks[block].shelf;
         let pool = self.pools[self.zones[self.zone_of(block)].pool];
+        let undeclared_uses = self.awaits_all_streams() && !self.is_finished(block);
+        let epoch = if undeclared_uses { self.blocks[block].mark } else { 0 };
         self.unpark(block);
         if pool.kind.returns_each_block() {
-            self.queue_return(block, 0);
-        } else if pool.graph || self.policy.cross_stream == CrossStream::Never {
-            self.stock(block, home, 0);
+            self.queue_return(block, epoch);
+        } else if undeclared_uses || pool.graph || self.policy.cross_stream == CrossStream::Never {
+            self.stock(block, home, epoch);
         } else {
             self.stock(block, self.shelves[home].common, 0);
         }
@@ -186,9 +189,12 @@ impl<S: Storage> Heap<S> {
         }
     }
 
-    pub(crate) fn has_holds_in(&self, stream: StreamIx, zone: ZoneIx) -> bool {
+    pub(crate) fn queued_holds(&self, stream: StreamIx) -> impl Iterator<Item = HoldIx> {
         successors(self.streams[stream].first_hold.some(), |&hold| self.holds[hold].next.some())
-            .any(|hold| self.zone_of(self.holds[hold].block) == zone)
+    }
+
+    pub(crate) fn has_holds_in(&self, stream: StreamIx, zone: ZoneIx) -> bool {
+        self.queued_holds(stream).any(|hold| self.zone_of(self.holds[hold].block) == zone)
     }
 
     /// `to` has been made to wait for `epoch` of `from`, so its own work stands in for that work.
@@ -211,7 +217,8 @@ impl<S: Storage> Heap<S> {
         if !cached || self.keeps_blocks_in_place(pool) || self.pools[pool].graph {
             return;
         }
-        let any_owner = self.policy.cross_stream != CrossStream::Never;
+        let any_owner =
+            matches!(self.policy.cross_stream, CrossStream::Finished | CrossStream::Wait);
         self.sift_holds(stream, |heap, hold| {
             let HoldSlot { block, epoch, .. } = heap.holds[hold];
             let ours = heap.holds_of(block).all(|other| heap.holds[other].stream == stream)

@@ -66,6 +66,9 @@ impl<S: Storage> Heap<S> {
     /// `bytes` it found.
     pub(crate) fn abandon_idle_pages(&mut self, scope: Scope, bytes: u64, at_most: bool) -> u64 {
         let keeps_pages = self.keeps_released_pages();
+        if !self.may_unmap() {
+            return 0;
+        }
         let mut left = bytes;
         for shelf in self.shelves.indices() {
             let zone = self.shelves[shelf].zone;

@@ -12,6 +12,7 @@ mod check;
 mod checkpoint;
 mod claim;
 mod contention;
+mod device_wide;
 mod donors;
 mod free;
 mod growable;
@@ -74,6 +75,8 @@ pub(crate) struct Heap<S: Storage> {
     heads: S::Table<BlockIx>,
     bins: u32,
     pub(crate) streams: Table<S, StreamSlot>,
+    /// The latest epoch that has been opened.
+    pub(crate) clock: u64,
     pub(crate) tally: tally::Tally,
     pub(crate) policy: policy::Policy,
     index: lookup::AddressIndex<S>,
@@ -90,8 +93,13 @@ pub(crate) struct Heap<S: Storage> {
     contention: u32,
     /// Old addresses that are still to be unmapped.
     stale: BlockIx,
+    stale_bytes: u64,
+    /// Addresses that pools other than the default one have reserved.
+    private_addresses: u64,
     /// Freed blocks that go back to the driver one by one.
     returning: BlockIx,
+    /// None of them has an earlier epoch.
+    oldest_returning: u64,
     /// Whether some pool is released, and still has regions.
     pub(crate) draining: bool,
     /// Driver calls that wait for the whole device, and so would break a capture.
@@ -109,13 +117,16 @@ impl<S: Storage> Heap<S> {
         capacity: &Capacity,
         storage: &mut S,
     ) -> Result<Self> {
+        let mut streams = Table::<S, StreamSlot>::new(storage, capacity.streams)?;
+        streams[StreamIx::NIL].epoch = 1;
         Ok(Self {
             blocks: Table::new(storage, capacity.blocks)?,
             earmarked: 0,
             shelves: Table::new(storage, capacity.free_lists)?,
             heads: take_table(storage, capacity.list_heads())?,
             bins: capacity.bins() as u32,
-            streams: Table::new(storage, capacity.streams)?,
+            streams,
+            clock: 1,
             tally: tally::Tally::default(),
             policy: policy::Policy::new(config, device, capacity.largest()),
             index: lookup::AddressIndex::new(storage, capacity.blocks)?,
@@ -130,7 +141,10 @@ impl<S: Storage> Heap<S> {
             contention: 0,
             recent: recent::Recent::default(),
             stale: BlockIx::NIL,
+            stale_bytes: 0,
+            private_addresses: 0,
             returning: BlockIx::NIL,
+            oldest_returning: u64::MAX,
             draining: false,
             syncs_under_way: 0,
             frees_under_way: 0,
@@ -151,6 +165,16 @@ impl<S: Storage> Heap<S> {
     /// Whether releasing a page fails to give its memory back at once.
     pub(crate) fn keeps_released_pages(&self) -> bool {
         self.has_quirk(Quirks::RELEASE_LEAKS | Quirks::RELEASE_NEEDS_UNRESERVE)
+    }
+
+    /// Whether an unmap leaves the device's streams running.
+    pub(crate) fn unmaps_freely(&self) -> bool {
+        !self.has_quirk(Quirks::UNMAP_SYNCHRONIZES)
+    }
+
+    /// An unmap that waits for the device would break a capture.
+    pub(crate) fn may_unmap(&self) -> bool {
+        self.unmaps_freely() || !self.is_capturing()
     }
 
     pub(crate) fn has_quirk(&self, quirk: Quirks) -> bool {

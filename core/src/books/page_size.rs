@@ -35,7 +35,8 @@ impl<S: Storage> Heap<S> {
         // A pinned pool could never move its first pages to where they are needed later, and some
         // drivers would not take them back.
         let has_begun = || self.zones_of(pool).any(|zone| self.zones[zone].class == FIRST as u32);
-        if slot.grown || self.keeps_released_pages() || (slot.pinned && !has_begun()) {
+        let could_release = self.unmaps_freely() && !self.keeps_released_pages();
+        if slot.grown || !could_release || (slot.pinned && !has_begun()) {
             return false;
         }
         let in_use = self.pool_stats(pool).allocated_bytes;
@@ -69,7 +70,7 @@ impl<S: Storage> Heap<S> {
             && zone.page_size > small_page
             && need.stream != StreamIx::NIL
             && self.pools[need.pool].lends_pages()
-            && total > self.slack_ceiling(need.size);
+            && total > self.moving_threshold(need.size);
         if !applies {
             return None;
         }

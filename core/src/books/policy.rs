@@ -29,6 +29,12 @@ const SEGMENT_BOUND: f64 = 1.25;
 /// That bound rises by one byte for this many released.
 const BOUND_RISE: u64 = 16;
 
+/// A process has 128 TiB of addresses, for up to eight devices and thousands of pools. A private
+/// pool's region takes a share of what is left of this much, or else a few times the pool's size.
+const PRIVATE_ADDRESSES: u64 = 8 << 40;
+const ADDRESS_SHARE: u64 = 32;
+const SMALLEST_REGION: u64 = 256 * MIB;
+
 /// Plain segments are whole multiples of this.
 const SEGMENT_STEP: u64 = 2 * MIB;
 
@@ -186,10 +192,15 @@ impl<S: Storage> Heap<S> {
         scale(self.demand_with(size), 1.0 + self.policy.config.slack)
     }
 
+    /// The same, unless the driver's unmap stalls the device: then pages move only near the limit.
+    pub(crate) fn moving_threshold(&self, size: u64) -> u64 {
+        if self.unmaps_freely() { self.slack_ceiling(size) } else { u64::MAX }
+    }
+
     /// The total past which idle pages of another size go first.
     pub(crate) fn growth_bound(&self, size: u64) -> u64 {
         scale(self.demand_with(size), GROWTH_BOUND)
-            .max(self.slack_ceiling(size))
+            .max(self.moving_threshold(size))
             .max(self.policy.floor)
     }
 
@@ -210,14 +221,22 @@ impl<S: Storage> Heap<S> {
     /// shareable region whole, so those are kept small.
     pub(crate) fn region_size(&self, pool: PoolIx, page_size: u64, least: u64) -> u64 {
         // The default pool holds a whole job, whose free blocks must be able to merge.
-        let small_regions = self.pools[pool].shareable && pool != PoolIx::DEFAULT;
+        let private = pool != PoolIx::DEFAULT;
         let pool = &self.pools[pool];
+        let small_regions = pool.shareable && private;
         let limit = self.policy.limit.min(self.policy.device.total_bytes).min(pool.limit);
         let wanted = match (small_regions, pool.pinned) {
             (true, _) => 32 * page_size,
             (_, true) => limit,
             _ => limit.saturating_mul(8),
         };
+        // Where ranks must agree on offsets, other pools must not decide a region's size.
+        let share = match self.policy.cross_stream {
+            CrossStream::Never if pool.pinned => 0,
+            _ => PRIVATE_ADDRESSES.saturating_sub(self.private_addresses) / ADDRESS_SHARE,
+        };
+        let room_to_grow = (pool.backed + least).saturating_mul(4).max(SMALLEST_REGION);
+        let wanted = if private { wanted.min(share.max(room_to_grow)) } else { wanted };
         (wanted.min(self.policy.largest) / page_size * page_size).max(least)
     }
 }

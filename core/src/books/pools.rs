@@ -1,7 +1,7 @@
 //! Pools: regions with one lifetime and one backing.
 
 use super::table::{entry, index};
-use super::{Heap, ZoneIx};
+use super::{Heap, StreamIx, ZoneIx};
 use crate::ids::fresh_stamp;
 use crate::platform::Storage;
 use crate::{Error, PoolId, PoolOptions, Result};
@@ -60,7 +60,7 @@ pub(crate) struct PoolSlot {
     pub(crate) key: u64,
     /// The other devices that may access its pages.
     pub(crate) peers: u64,
-    /// How many device synchronisations had begun when it was released.
+    /// The epoch in which it was released.
     pub(crate) released_at: u64,
     /// Pinned host memory for its contents, kept between pauses since pinning is slow.
     pub(crate) host_buffer: u64,
@@ -153,23 +153,34 @@ impl<S: Storage> Heap<S> {
         let slot = &mut self.pools[pool];
         slot.references -= 1;
         if slot.references == 0 {
-            (slot.phase, slot.released_at) = (Phase::Released, self.tally.syncs_begun);
+            slot.phase = Phase::Released;
+            slot.released_at = self.streams[StreamIx::NIL].note_free();
             self.draining = true;
             self.forget_routes();
             self.settle_deferred();
         }
     }
 
-    /// Device synchronisation `number` has ended, and with it every replay queued before it.
-    pub(crate) fn end_replays(&mut self, number: u64) {
-        for pool in self.pools.indices() {
+    /// The device has finished `epoch`, and with it every replay queued before it.
+    pub(crate) fn end_replays(&mut self, epoch: u64) {
+        for pool in self.pools.indices().filter(|_| self.draining) {
             let slot = &mut self.pools[pool];
-            slot.graph &= slot.phase != Phase::Released || slot.released_at >= number;
+            slot.graph &= slot.phase != Phase::Released || slot.released_at > epoch;
         }
     }
 
     pub(crate) fn awaits_replays(&self) -> bool {
-        self.pools.iter().any(|(_, pool)| pool.graph && pool.phase == Phase::Released)
+        self.draining
+            && self.pools.iter().any(|(_, pool)| pool.graph && pool.phase == Phase::Released)
+    }
+
+    /// Whether a released pool has idle memory that only a synchronisation gives back.
+    pub(crate) fn has_memory_in_released_pools(&self) -> bool {
+        let mut regions = self.regions.iter();
+        regions.any(|(region, slot)| {
+            let pool = &self.pools[self.zones[slot.zone].pool];
+            pool.phase == Phase::Released && self.has_unit_with_no_live_block(region)
+        })
     }
 
     /// Frees the slots of released pools that have nothing left.

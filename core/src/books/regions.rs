@@ -11,6 +11,9 @@ use core::ops::Range;
 
 index!(RegionIx);
 
+/// Old addresses may reach this multiple of the peak in use.
+const STALE_BOUND: u64 = 8;
+
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct RegionSlot {
@@ -72,11 +75,17 @@ impl<S: Storage> Heap<S> {
             ..Zeroable::zeroed()
         })?;
         self.tally.regions_ever += 1;
+        self.private_addresses += self.private_addresses_in(region);
         let first = self.lone_block(usable.start, usable.end - usable.start, region);
         self.blocks[first].shelf = self.zones[zone].common;
         self.regions[region].first = first;
         self.zones[zone].regions += 1;
         Ok(region)
+    }
+
+    fn private_addresses_in(&self, region: RegionIx) -> u64 {
+        let slot = &self.regions[region];
+        if self.zones[slot.zone].pool == super::PoolIx::DEFAULT { 0 } else { slot.bytes }
     }
 
     /// Adds reserved addresses, as one hole.
@@ -119,6 +128,7 @@ impl<S: Storage> Heap<S> {
         } else {
             self.unshelve(first);
         }
+        self.private_addresses -= self.private_addresses_in(region);
         self.discard_block(first);
         self.zones[zone].regions -= 1;
         self.regions.remove(region);
@@ -158,14 +168,21 @@ impl<S: Storage> Heap<S> {
     }
 
     pub(crate) fn push_stale(&mut self, block: BlockIx) {
+        self.stale_bytes += self.blocks[block].size;
         self.blocks[block].state = State::Stale;
         self.blocks[block].next = core::mem::replace(&mut self.stale, block);
+    }
+
+    /// Old addresses pile up behind a stream that stands still, or where unmapping is put off.
+    pub(crate) fn has_much_stale(&self) -> bool {
+        self.stale_bytes / STALE_BOUND > self.tally.live.highest_use()
     }
 
     /// Takes the old addresses that no work can be using off their list, and returns the first.
     pub(crate) fn take_finished_stale(&mut self) -> BlockIx {
         let mut finished = BlockIx::NIL;
         let mut next = core::mem::take(&mut self.stale);
+        self.stale_bytes = 0;
         while let Some(block) = next.some() {
             next = self.blocks[block].next;
             if self.is_finished(block) {

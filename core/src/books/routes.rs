@@ -75,8 +75,16 @@ impl<S: Storage> Heap<S> {
         !self.routes.captures.is_empty()
     }
 
-    pub(crate) fn begin_capture(&mut self, pool: PoolId) -> Result<CaptureId> {
+    pub(crate) fn open_captures(&self) -> usize {
+        self.routes.captures.len()
+    }
+
+    pub(crate) fn begin_capture(&mut self, pool: Option<PoolId>) -> Result<CaptureId> {
         self.usable()?;
+        let Some(pool) = pool else {
+            let id = CaptureId { slot: PoolIx::NIL.0, stamp: fresh_stamp() };
+            return self.routes.captures.push(id).map(|()| id).map_err(|_| FULL);
+        };
         let pool = self.private_pool(pool)?;
         self.need_active(pool)?;
         if self.pools[pool].kind == Kind::Ordered {
@@ -96,14 +104,14 @@ impl<S: Storage> Heap<S> {
     }
 
     /// Returns the pool, whose reference passes to the caller.
-    pub(crate) fn end_capture(&mut self, id: CaptureId) -> Result<PoolIx> {
+    pub(crate) fn end_capture(&mut self, id: CaptureId) -> Result<Option<PoolIx>> {
         let at = self.routes.captures.iter().position(|&open| open == id);
         self.routes.captures.remove(at.ok_or(Error::UnknownCapture)?);
-        let pool = PoolIx(id.slot);
+        let Some(pool) = PoolIx(id.slot).some() else { return Ok(None) };
         self.pools[pool].captures -= 1;
         if !self.keeps_blocks_in_place(pool) {
             self.settle_deferred();
         }
-        Ok(pool)
+        Ok(Some(pool))
     }
 }

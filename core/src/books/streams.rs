@@ -6,12 +6,11 @@ use super::table::{entry, index};
 use super::{CLASSES, Heap};
 use crate::hal::{FenceHandle, StreamHandle};
 use crate::ids::fresh_stamp;
-use crate::inspect::EventKind;
 use crate::platform::Storage;
-use crate::{Error, Result, StreamId, StreamOptions, Tag};
+use crate::{Error, Result, StreamId, StreamOptions};
 use bytemuck::{CheckedBitPattern, NoUninit, Pod, Zeroable};
 
-// `NIL` is nobody: the owner of the common shelves, whose work has always finished.
+// `NIL` is nobody: the owner of the common shelves. Its slot holds the device-wide fences.
 index!(StreamIx);
 
 const FENCES: usize = 8;
@@ -50,11 +49,12 @@ pub(crate) struct StreamSlot {
     pub(crate) route: [ShelfIx; CLASSES],
     /// Threads that wait on one of its fences, which therefore must not be released.
     pub(crate) waiters: u32,
-    padding: u32,
+    /// Not zero from when its blocks were handed over until its next request.
+    pub(crate) dormant: u32,
     /// All work on blocks freed up to this epoch has ended.
     pub(crate) finished: u64,
-    /// The epoch that was closed for the device synchronisation under way.
-    synchronizing: u64,
+    /// The clock when it was retired.
+    pub(crate) retired_in: u64,
     handle: u64,
     /// Oldest first.
     fences: [Fence; FENCES],
@@ -103,13 +103,6 @@ impl StreamSlot {
         self.epoch
     }
 
-    /// Ends the open epoch and returns it. This comes before its fence is recorded: in the other
-    /// order, a concurrent free would be covered by a fence that precedes its work.
-    pub(crate) fn close_epoch(&mut self) -> u64 {
-        self.epoch += 1;
-        self.epoch - 1
-    }
-
     /// A full queue makes room by dropping its newest fence, unless a thread may be waiting on it.
     /// The last place is kept for the fence that retires the stream.
     pub(crate) fn can_add_fence(&self) -> bool {
@@ -144,7 +137,7 @@ impl<S: Storage> Heap<S> {
         self.usable()?;
         let stamp = fresh_stamp();
         let slot = self.streams.insert(StreamSlot {
-            epoch: 1,
+            epoch: self.clock,
             stamp,
             handle: handle.0,
             foreign: options.foreign,
@@ -166,6 +159,21 @@ impl<S: Storage> Heap<S> {
         (stamp != 0).then_some(StreamId { slot: stream.0, stamp })
     }
 
+    /// Ends the open epoch and returns it. This comes before its fence is recorded: in the other
+    /// order, a concurrent free would be covered by a fence that precedes its work.
+    pub(crate) fn close_epoch(&mut self, stream: StreamIx) -> u64 {
+        self.clock += 1;
+        core::mem::replace(&mut self.streams[stream].epoch, self.clock)
+    }
+
+    /// Ends a stream's id. From here on no hit can give it memory.
+    pub(crate) fn end_stream(&mut self, id: StreamId) -> Result<StreamIx> {
+        let stream = self.stream(id)?;
+        (self.streams[stream].stamp, self.streams[stream].retired_in) = (0, self.clock);
+        self.streams[StreamIx::NIL].note_free();
+        Ok(stream)
+    }
+
     pub(crate) fn has_finished(&self, stream: StreamIx, epoch: u64) -> bool {
         stream == StreamIx::NIL || epoch <= self.streams[stream].finished
     }
@@ -185,49 +193,16 @@ impl<S: Storage> Heap<S> {
         !self.streams.iter().any(|(_, slot)| slot.never_waited_for)
     }
 
+    pub(crate) fn has_abandoned_streams(&self) -> bool {
+        self.streams.iter().any(|(_, slot)| slot.foreign && slot.is_retired())
+    }
+
     /// The first stream from `cursor` on that is behind, and that may be waited for.
     pub(crate) fn next_laggard(&self, cursor: u32) -> Option<StreamIx> {
         self.streams.indices().filter(|stream| stream.0 >= cursor).find(|&stream| {
             let slot = &self.streams[stream];
             (slot.is_behind() || slot.is_retired()) && !slot.never_waited_for
         })
-    }
-
-    /// Closes every epoch ahead of a device synchronisation, and returns its number. One that
-    /// overlaps another leaves the earlier epochs in place, since either may end first.
-    pub(crate) fn begin_synchronize(&mut self) -> u64 {
-        for stream in self.streams.indices() {
-            let slot = &mut self.streams[stream];
-            if self.syncs_under_way == 0 && slot.epoch != 0 {
-                slot.synchronizing =
-                    if slot.is_retired() { LAST_EPOCH } else { slot.close_epoch() };
-            }
-        }
-        self.syncs_under_way += 1;
-        self.tally.syncs_begun += 1;
-        self.tally.syncs_begun
-    }
-
-    pub(crate) fn end_synchronize(&mut self, number: u64, succeeded: bool) {
-        self.syncs_under_way -= 1;
-        if succeeded {
-            for stream in self.streams.indices() {
-                self.finish(stream, self.streams[stream].synchronizing);
-            }
-            self.end_replays(number);
-            self.tally.counts.syncs += 1;
-            self.log(EventKind::Synchronize, 0, 0, StreamIx::NIL, Tag::NONE);
-        }
-    }
-
-    /// Whether some memory is in use by work that only a device synchronisation can vouch for.
-    pub(crate) fn needs_synchronize(&self) -> bool {
-        let mut streams = self.streams.iter();
-        // The driver's pool trims only what a synchronisation has shown to be free.
-        let in_driver_pool = self.tally.ordered_reserved > self.in_ordered_blocks();
-        in_driver_pool
-            || self.awaits_replays()
-            || streams.any(|(_, slot)| slot.foreign && slot.needs_fence())
     }
 
     /// All work on what the stream freed up to `epoch` has ended.
@@ -248,6 +223,7 @@ impl<S: Storage> Heap<S> {
             }
         }
         self.disown_holds(stream);
+        self.streams[StreamIx::NIL].last_free = self.latest_free();
         self.streams.remove(stream);
     }
 }

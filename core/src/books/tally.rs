@@ -68,7 +68,6 @@ pub(crate) struct Tally {
     pub(crate) counts: Counts,
     pub(crate) misses_ever: u64,
     pub(crate) regions_ever: u64,
-    pub(crate) syncs_begun: u64,
     /// What the driver's stream-ordered pool holds, as last seen.
     pub(crate) ordered_reserved: u64,
     /// The peak, as seen when pages are mapped, of what is in use or idle in pools that lend none.

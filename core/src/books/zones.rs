@@ -129,7 +129,7 @@ impl<S: Storage> Heap<S> {
         while let Some(block) = stale.some() {
             let block = &mut self.blocks[block];
             if block.shelf == shelf {
-                (block.shelf, block.mark) = (slot.common, 0);
+                block.shelf = slot.common;
             }
             stale = block.next;
         }
@@ -141,7 +141,8 @@ impl<S: Storage> Heap<S> {
     }
 
     /// Blocks that outlive their stream keep its shelf. When shelves run out, one pass over all
-    /// blocks sends them to the common shelves instead.
+    /// blocks sends them to one shelf a zone instead: the common one, unless a free must wait for
+    /// the whole device.
     fn fold_ownerless_shelves(&mut self) {
         for block in self.blocks.indices() {
             let slot = self.blocks[block];
@@ -150,9 +151,14 @@ impl<S: Storage> Heap<S> {
                 && shelf.owner == StreamIx::NIL
                 && !self.keeps_blocks_in_place(self.zones[shelf.zone].pool);
             if foldable {
+                let heir = self
+                    .shelves_of(shelf.zone)
+                    .skip(usize::from(self.awaits_all_streams()))
+                    .find(|&other| self.shelves[other].owner == StreamIx::NIL)
+                    .unwrap_or(slot.shelf);
                 self.count_live(slot.shelf, -1, slot.size.wrapping_neg());
-                self.count_live(shelf.common, 1, slot.size);
-                self.blocks[block].shelf = shelf.common;
+                self.count_live(heir, 1, slot.size);
+                self.blocks[block].shelf = heir;
             }
         }
         for shelf in self.shelves.indices() {

@@ -22,6 +22,9 @@ pub(crate) struct Attempt {
     pub(super) started: bool,
     pub(super) met_limit: bool,
     pub(super) collected: bool,
+    pub(super) synchronized: bool,
+    /// The error at hand is the driver's refusal to reserve addresses.
+    pub(super) out_of_addresses: bool,
     /// The times that the device refused, since memory was last released or waited for.
     pub(super) refusals: u8,
     /// A segment from the embedder's function, not yet in the books.
@@ -49,6 +52,10 @@ impl Attempt {
         self.note_device_full(reserved + bytes - 1);
     }
 
+    pub(super) fn take_address_refusal(&mut self) -> bool {
+        core::mem::take(&mut self.out_of_addresses)
+    }
+
     pub(crate) fn device_refused(&self) -> bool {
         self.refusals > 0
     }
@@ -68,5 +75,10 @@ impl Attempt {
     pub(crate) fn may_map<S: Storage>(&self, heap: &Heap<S>) -> Result<()> {
         let stalls = self.wait < Wait::Anything && heap.has_quirk(Quirks::MAP_STALLS);
         if stalls { Err(Error::WouldBlock) } else { Ok(()) }
+    }
+
+    pub(crate) fn may_unmap<S: Storage>(&self, heap: &Heap<S>) -> Result<()> {
+        let stalls = self.wait < Wait::Anything && !heap.unmaps_freely();
+        if stalls { Err(Error::WouldBlock) } else { self.may_map(heap) }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::Work;
 use crate::books::{Fence, Handover, LAST_EPOCH, Need, Scope, StreamIx};
-use crate::hal::StreamHandle;
+use crate::hal::{Device, ErrorKind, StreamHandle};
 use crate::platform::Platform;
 use crate::{Error, Result};
 
@@ -21,11 +21,14 @@ impl<P: Platform> Work<'_, P> {
 
     /// Whether any stream that can be asked is capturing, declared or not.
     pub(crate) fn any_capture(&self) -> Result<bool> {
+        self.any_capture_seen_by(StreamIx::NIL)
+    }
+
+    fn any_capture_seen_by(&self, caller: StreamIx) -> Result<bool> {
         let (declared, streams) = self.heap(|heap| (heap.is_capturing(), heap.streams.indices()));
         for stream in streams.take_while(|_| !declared) {
-            let handle = self.heap(|heap| {
-                heap.may_fence(stream, StreamIx::NIL).then(|| heap.streams[stream].handle())
-            });
+            let handle = self
+                .heap(|heap| heap.may_fence(stream, caller).then(|| heap.streams[stream].handle()));
             if handle.map_or(Ok(false), |handle| self.is_capturing(handle))? {
                 return Ok(true);
             }
@@ -39,11 +42,13 @@ impl<P: Platform> Work<'_, P> {
         let (active, handle, epoch) = self.heap(|heap| {
             let (may_query, may_fence) =
                 (heap.may_query(stream, caller), heap.may_fence(stream, caller));
-            let slot = &mut heap.streams[stream];
-            let active =
-                may_query && (slot.is_behind() || slot.is_retired() || !slot.fences().is_empty());
-            let due = may_fence && slot.needs_fence() && slot.can_add_fence();
-            (active, may_fence.then(|| slot.handle()), due.then(|| slot.close_epoch()))
+            let slot = &heap.streams[stream];
+            // Where frees wait for the whole device, a stream's own fences only end its holds.
+            let behind = slot.is_behind()
+                && (!heap.awaits_all_streams() || slot.first_hold.some().is_some());
+            let active = may_query && (behind || slot.is_retired() || !slot.fences().is_empty());
+            let due = may_fence && behind && slot.needs_fence() && slot.can_add_fence();
+            (active, may_fence.then(|| slot.handle()), due.then(|| heap.close_epoch(stream)))
         });
         let Some(handle) = handle.filter(|_| active) else { return Ok(active) };
         if self.is_capturing(handle)? {
@@ -63,10 +68,31 @@ impl<P: Platform> Work<'_, P> {
 
     fn record(&mut self, stream: StreamIx, handle: StreamHandle, epoch: u64) -> Result<()> {
         let fence = Fence::new(self.heed(self.streams().record_fence(handle))?, epoch);
+        self.keep_fence(stream, fence);
+        Ok(())
+    }
+
+    fn keep_fence(&mut self, stream: StreamIx, fence: Fence) {
         if let Some(displaced) = self.heap(|heap| heap.streams[stream].add_fence(fence)) {
             self.streams().release_fence(displaced.handle());
         }
-        Ok(())
+    }
+
+    /// Learns how far the whole device has got, and fences it again if that would cover more.
+    pub(crate) fn fence_device(&mut self, caller: StreamIx) -> Result<()> {
+        let allowed = self.heap(|heap| heap.policy.config.device_fence);
+        let Some(fences) = self.device.device_fences().filter(|_| allowed) else { return Ok(()) };
+        self.query(StreamIx::NIL)?;
+        if !self.heap(|heap| heap.wants_device_fence(caller)) || self.any_capture_seen_by(caller)? {
+            return Ok(());
+        }
+        let epoch = self.heap(|heap| heap.close_all_epochs());
+        match fences.record_device_fence() {
+            // Another allocator has been told of a capture.
+            Err(error) if error.kind() == ErrorKind::Capture => return Ok(()),
+            answer => self.keep_fence(StreamIx::NIL, Fence::new(self.heed(answer)?, epoch)),
+        }
+        self.query(StreamIx::NIL)
     }
 
     fn query(&mut self, stream: StreamIx) -> Result<()> {
@@ -84,7 +110,10 @@ impl<P: Platform> Work<'_, P> {
 
     fn finish(&mut self, stream: StreamIx, epoch: u64) {
         let passed = self.heap(|heap| {
-            heap.finish(stream, epoch);
+            match stream.some() {
+                Some(stream) => heap.finish(stream, epoch),
+                None => heap.finish_device(epoch),
+            }
             let passed = heap.streams[stream].take_passed_fences();
             heap.vacate_if_drained(stream);
             passed
@@ -99,12 +128,17 @@ impl<P: Platform> Work<'_, P> {
 
     /// Catches up on behalf of no stream.
     pub(crate) fn poll(&mut self) -> Result<()> {
-        self.catch_up(StreamIx::NIL, Handover::Routine { requester: StreamIx::NIL })
+        self.take_stock(StreamIx::NIL, Handover::Routine { requester: StreamIx::NIL })?;
+        if self.heap(|heap| heap.unmaps_freely() || heap.has_much_stale()) {
+            self.unmap_finished(false);
+        }
+        Ok(())
     }
 
     /// The part of catching up that unmaps nothing, and so stalls on no driver.
     #[inline(never)]
     pub(crate) fn take_stock(&mut self, caller: StreamIx, occasion: Handover) -> Result<()> {
+        self.fence_device(caller)?;
         for stream in self.heap(|heap| heap.streams.indices()) {
             if self.fence(stream, caller)? {
                 self.query(stream)?;
@@ -192,9 +226,7 @@ impl<P: Platform> Work<'_, P> {
     /// Ends a stream's id, and records the fence after which its slot is free.
     pub(crate) fn retire(&mut self, id: crate::StreamId) -> Result<()> {
         let (stream, handle) = self.heap(|heap| {
-            let stream = heap.stream(id)?;
-            // From here on no hit can give it memory, so the last fence covers all its work.
-            heap.streams[stream].stamp = 0;
+            let stream = heap.end_stream(id)?;
             Ok::<_, Error>((stream, heap.streams[stream].handle()))
         })?;
         let fenced = self.is_capturing(handle).and_then(|capturing| match capturing {

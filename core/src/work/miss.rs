@@ -1,9 +1,10 @@
 //! A miss: everything that can be tried for a request without waiting on the host.
 
 use super::paged::Place;
-use super::{Attempt, CustomSegment, Shortage, Target, Work};
+use super::{Attempt, CustomSegment, Lack, Shortage, Target, Work};
 use crate::books::{BlockIx, Goal, Kind, Need, RegionIx, Scope};
 use crate::config::CrossStream;
+use crate::hal::Device;
 use crate::platform::Platform;
 use crate::{Block, Error, Feature, Result, TableName, Wait};
 
@@ -26,6 +27,8 @@ pub(crate) enum Step {
     TakeSegment(CustomSegment),
     /// This much idle memory should go before the total grows.
     Collect(Scope, u64),
+    /// Much memory waits for streams that cannot be fenced.
+    Synchronize,
     Short(Shortage),
 }
 
@@ -50,8 +53,15 @@ impl<P: Platform> Work<'_, P> {
         }
         if let Some(occasion) = occasion {
             self.take_stock(need.stream, occasion)?;
-            if self.heap(|heap| attempt.may_map(heap).is_ok()) {
-                self.unmap_finished(true);
+            let (may_unmap, freely, due) = self.heap(|heap| {
+                let due = attempt.met_limit || heap.has_much_stale();
+                (attempt.may_unmap(heap).is_ok(), heap.unmaps_freely(), due)
+            });
+            if may_unmap && (freely || due) {
+                self.unmap_finished(freely);
+            }
+            if self.must_synchronize(&need, attempt) {
+                return Ok(Step::Synchronize);
             }
         }
         loop {
@@ -66,7 +76,7 @@ impl<P: Platform> Work<'_, P> {
             if let Some(step) = early {
                 return Ok(step);
             }
-            let (bytes, table) = match self.grow(target, &need, attempt) {
+            let (bytes, lack) = match self.grow(target, &need, attempt) {
                 Ok(Growth::Claimed(block)) => {
                     return Ok(self.heap(|heap| heap.complete(target, block, &need)));
                 }
@@ -78,18 +88,31 @@ impl<P: Platform> Work<'_, P> {
                 Ok(Growth::Custom(segment)) => return Ok(Step::TakeSegment(segment)),
                 // Idle memory and old addresses take up these two.
                 Err(Error::TableFull(table @ (TableName::Mappings | TableName::Regions))) => {
-                    (need.size, Some(table))
+                    (need.size, Some(Lack::Slots(table)))
+                }
+                Err(Error::Driver(error)) if attempt.take_address_refusal() => {
+                    (need.size, Some(Lack::Addresses(error)))
                 }
                 Err(error) => return Err(error),
             };
             let mut shortage = self.heap(|heap| heap.shortage(target, &need, attempt, bytes));
-            if table.is_some() {
-                (shortage.table, shortage.scope) = (table, Scope::All);
+            if lack.is_some() {
+                (shortage.lack, shortage.scope) = (lack, Scope::All);
             }
             if !self.make_room(&need, &shortage, attempt)? {
                 return Ok(Step::Short(shortage));
             }
         }
+    }
+
+    /// Where the device has no fence of its own, only a wait frees what foreign streams have left.
+    fn must_synchronize(&self, need: &Need, attempt: &mut Attempt) -> bool {
+        attempt.wait == Wait::Anything
+            && self.device.device_fences().is_none()
+            && !core::mem::replace(&mut attempt.synchronized, true)
+            && self.heap(|heap| {
+                heap.policy.config.device_fence && heap.has_much_out_of_reach(need.stream)
+            })
     }
 
     fn grow(&mut self, target: Target<'_>, need: &Need, attempt: &mut Attempt) -> Result<Growth> {
@@ -120,7 +143,7 @@ impl<P: Platform> Work<'_, P> {
         shortage: &Shortage,
         attempt: &mut Attempt,
     ) -> Result<bool> {
-        let may_unmap = self.heap(|heap| attempt.may_map(heap));
+        let may_unmap = self.heap(|heap| attempt.may_unmap(heap));
         if !attempt.frugal && !core::mem::replace(&mut attempt.met_limit, true) {
             self.heap(|heap| heap.tally.counts.retries += 1);
             let _ = may_unmap.and_then(|()| self.release_leftovers());

@@ -30,7 +30,7 @@ pub(crate) use miss::{Growth, Step};
 pub(crate) use pause::Saves;
 pub(crate) use segments::CustomSegment;
 pub(crate) use share::{ImportSlot, Imports, MirrorSlot};
-pub(crate) use shortage::Shortage;
+pub(crate) use shortage::{Lack, Shortage};
 pub(crate) use target::Target;
 pub(crate) use teardown::twice;
 

@@ -115,7 +115,8 @@ impl<'a, P: Platform> Work<'a, P> {
             let owner = heap.shelves[slot.shelf].owner;
             let orderer = if finished && owner != StreamIx::NIL { caller } else { owner };
             let handle = heap.may_fence(orderer, caller).then(|| heap.streams[orderer].handle());
-            (slot, finished, orderer, handle)
+            // No one stream orders a free after undeclared uses.
+            (slot, finished, orderer, handle.filter(|_| finished || !heap.awaits_all_streams()))
         });
         let (orderer, stream) = match handle {
             Some(stream) if !self.is_capturing(stream)? => (orderer, stream),

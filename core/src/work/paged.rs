@@ -70,7 +70,8 @@ impl<P: Platform> Work<'_, P> {
                         let least = need.size.next_multiple_of(page_size);
                         (page_size, least, heap.region_size(need.pool, page_size, least))
                     });
-                    self.reserve(need, page_size, least..=wanted, 0)?;
+                    self.reserve(need, page_size, least..=wanted, 0)
+                        .inspect_err(|error| attempt.out_of_addresses = is_out_of_memory(error))?;
                     reserved = true;
                 }
             }
@@ -181,14 +182,17 @@ impl<P: Platform> Work<'_, P> {
             }
             mappings.table.need(window.unmapped.try_into().unwrap_or(u32::MAX))?;
             let (reserved, room) = (heap.tally.reserved(), attempt.room(heap, need));
-            let slack = heap.slack_ceiling(need.size).min(heap.policy.collection_threshold());
+            let slack = heap.moving_threshold(need.size).min(heap.policy.collection_threshold());
             // Slack is for settling a repeating job. A growable buffer takes idle pages first.
-            let slack = if matches!(place, Place::In(_)) { 0 } else { slack };
-            let may_move = mappings.has_room_to_move(window.unmapped);
+            let slack =
+                if matches!(place, Place::In(_)) && heap.unmaps_freely() { 0 } else { slack };
+            let has_room = mappings.has_room_to_move(window.unmapped);
+            let may_unmap = attempt.may_unmap(heap).is_ok() && heap.may_unmap();
+            let may_move = has_room && (may_unmap || heap.policy.double_maps());
             let terms = Terms { room, slack: slack.saturating_sub(reserved), may_move };
             let claim = match heap.claim(window, need, terms)? {
                 Ok(claim) => claim,
-                Err(_) if !may_move => return Err(Error::TableFull(TableName::Mappings)),
+                Err(_) if !has_room => return Err(Error::TableFull(TableName::Mappings)),
                 Err(bytes) => return Ok(Plan::Short(bytes)),
             };
             let created = claim.created * heap.zones[need.zone].page_size;
@@ -220,7 +224,9 @@ impl<P: Platform> Work<'_, P> {
         if size > room {
             return Ok(Growth::Short(size - room));
         }
-        let region = self.reserve(need, size, size..=size, spare)?;
+        let region = self
+            .reserve(need, size, size..=size, spare)
+            .inspect_err(|error| attempt.out_of_addresses = is_out_of_memory(error))?;
         let growth = self.fill(Place::In(region), &Need { size, ..*need }, attempt);
         if !matches!(growth, Ok(Some(Growth::Claimed(_)))) {
             let _ = self.unreserve_if_empty(region);

@@ -15,6 +15,9 @@ impl<P: Platform> Work<'_, P> {
     #[inline(never)]
     pub(crate) fn sweep_keeping_spares(&mut self, keep: bool) -> Result<()> {
         let mut outcome = Ok(());
+        if !self.heap(|heap| heap.may_unmap()) {
+            return outcome;
+        }
         let mut next = self.heap(|heap| heap.take_finished_stale());
         while let Some(block) = next.some() {
             let (slot, region, may_return) = self.heap(|heap| {

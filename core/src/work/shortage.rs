@@ -3,6 +3,7 @@
 use super::{Attempt, Target};
 use crate::TableName;
 use crate::books::{Heap, Kind, Need, PoolIx, Scope, StreamIx};
+use crate::hal::DriverError;
 use crate::platform::Storage;
 
 /// What stands in a request's way.
@@ -16,8 +17,14 @@ pub(crate) struct Shortage {
     pub(crate) pool: PoolIx,
     /// The idle memory whose release would help.
     pub(crate) scope: Scope,
-    /// Set if it is a table that is short, and not memory.
-    pub(crate) table: Option<TableName>,
+    /// Set if it is not memory that is short.
+    pub(crate) lack: Option<Lack>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Lack {
+    Slots(TableName),
+    Addresses(DriverError),
 }
 
 impl<S: Storage> Heap<S> {
@@ -43,7 +50,7 @@ impl<S: Storage> Heap<S> {
             stream: need.stream,
             pool: need.pool,
             scope: Scope::Unmovable { page_size, pool: own_limit.then_some(need.pool) },
-            table: lacks_shelf.then_some(TableName::FreeLists),
+            lack: lacks_shelf.then_some(Lack::Slots(TableName::FreeLists)),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Giving everything back when the allocator is dropped.
 
 use super::Work;
-use crate::books::{Kind, ZoneIx};
+use crate::books::{Kind, StreamIx, ZoneIx};
 use crate::hal::Device;
 use crate::platform::Platform;
 use crate::{Address, Result};
@@ -54,7 +54,10 @@ impl<P: Platform> Work<'_, P> {
 
     pub(crate) fn release_streams(&mut self) {
         let streams = self.streams();
-        for stream in self.heap(|heap| heap.streams.indices()) {
+        if let Some(fences) = self.device.device_fences() {
+            (0..self.heap(|heap| heap.open_captures())).for_each(|_| fences.resume_device_fences());
+        }
+        for stream in self.heap(|heap| heap.streams.indices()).chain([StreamIx::NIL]) {
             let slot = self.heap(|heap| heap.streams[stream]);
             slot.fences().iter().for_each(|fence| streams.release_fence(fence.handle()));
             if slot.stamp != 0 {

@@ -48,7 +48,10 @@ impl<S: Storage> Heap<S> {
         if excess > 0 {
             return Some(Step::Collect(Scope::All, excess));
         }
+        // PyTorch's programs count on no wait for the device short of the limit: a receive that was
+        // posted early ends only once this thread has gone on to send.
         let may_stall = need.kind == Kind::Plain
+            && !self.awaits_all_streams()
             && !self.keeps_blocks_in_place(need.pool)
             && self.may_wait_for_every_stream();
         let excess = if may_stall { self.excess_segments(need.size) } else { 0 };

@@ -4,7 +4,7 @@
 //! A page with none is litter from a failure: its lease may have ended, and it is never reused.
 
 use super::tables::{ImportSlot, MirrorIx, MirrorSlot};
-use crate::books::{Checked, ensure};
+use crate::books::{Checked, PoolIx, ensure};
 use crate::hal::{Device, DeviceSet, DriverError, ErrorKind, OsHandle, PageFlags};
 use crate::ids::fresh_stamp;
 use crate::platform::Platform;
@@ -97,8 +97,18 @@ impl<P: Platform> Work<'_, P> {
         if let Some(mapping) = self.shop.mappings.at(address, page_size) {
             self.shop.mappings.table[mapping].users = 1;
             self.shop.imports.blocks[import].reached += page_size;
+            self.offer_import_to_peers(address, page_size);
         }
         Ok(())
+    }
+
+    /// The default pool's peers get access too, if they can reach the exporter's device.
+    pub(super) fn offer_import_to_peers(&self, address: u64, bytes: u64) {
+        let peers = self.heap(|heap| heap.pools[PoolIx::DEFAULT].peers);
+        if let (Ok(vm), true) = (self.vm(), peers != 0) {
+            let access = DeviceSet(DeviceSet::only(self.device.ordinal()).0 | peers);
+            let _ = self.heed(vm.grant_access(Address(address), bytes, access));
+        }
     }
 
     /// Only set-access tells whether a doubtful page is mapped, and that needs the descriptor, which

@@ -6,7 +6,7 @@ mod tables;
 pub(crate) use tables::{ImportSlot, Imports, MirrorSlot};
 
 use super::{Work, twice};
-use crate::books::Phase;
+use crate::books::{Phase, PoolIx};
 use crate::hal::{Device, DeviceSet, OsHandle, PageFlags, Sharing};
 use crate::platform::Platform;
 use crate::share::{ExportedPage, LeaseId};
@@ -64,6 +64,12 @@ impl<'a, P: Platform> Work<'a, P> {
         });
         if granted.is_ok() {
             self.heap(|heap| heap.pools[pool].peers |= peer.0);
+            if pool == PoolIx::DEFAULT {
+                let pages = self.shop.mappings.table.iter().map(|(_, slot)| slot);
+                for page in pages.filter(|slot| slot.imported && slot.mapped && slot.users > 0) {
+                    self.offer_import_to_peers(page.address, page.bytes);
+                }
+            }
             return Ok(());
         }
         let undone = self.for_each_run(pool, |work, run, _| {
