@@ -1,0 +1,180 @@
+"""Runs a program of `random_programs` on the GPU, with whichever allocator is installed."""
+
+import functools
+import threading
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+from random_programs import ELEMENT_BYTES, MIB, SAMPLES, STREAMS, generate
+
+CYCLES_A_MILLISECOND = 2_000_000
+# A graph reads the start of its tensor, so that its pool is a small part of the cap.
+LONGEST_GRAPH_INPUT = 3 * MIB // ELEMENT_BYTES
+
+
+@dataclass
+class Outcome:
+    # The least and the greatest element that each read saw.
+    reads: list
+    met_the_cap: bool
+    ran_out: bool
+
+
+@functools.cache
+def streams():
+    """The default stream, the side streams, and last the one that captures."""
+    return [torch.cuda.default_stream(), *(torch.cuda.Stream() for _ in range(STREAMS))]
+
+
+def on(stream):
+    return torch.cuda.stream(streams()[stream])
+
+
+class Interpreter:
+    def __init__(self, program):
+        self.program = program
+        self.tensors, self.last_uses, self.pools, self.graphs = {}, {}, {}, {}
+        self.owed_waits = defaultdict(list)
+        self.samples = torch.zeros(len(program.expected), SAMPLES, dtype=torch.int32, device="cuda")
+        # While any thread captures or uses a pool, PyTorch's allocator may forget a
+        # `record_stream`, and cannot release memory. Other steps go on meanwhile.
+        self.outside_scopes = threading.Lock()
+        self.device_bytes = torch.cuda.get_device_properties().total_memory
+        self.cap, self.ran_out = self.device_bytes, False
+        torch.cuda.synchronize()
+
+    def run(self):
+        torch.cuda.reset_accumulated_memory_stats()
+        if self.program.cap:
+            self.set_cap(torch.cuda.memory_reserved() + self.program.cap)
+        with ThreadPoolExecutor(max(map(len, self.program.phases))) as threads:
+            for phase in self.program.phases:
+                list(threads.map(self.take, phase))
+        torch.cuda.synchronize()
+        self.set_cap(self.device_bytes)
+        reads = [(min(row), max(row)) for row in self.samples.tolist()]
+        return Outcome(reads, torch.cuda.memory_stats()["num_alloc_retries"] > 0, self.ran_out)
+
+    def take(self, steps):
+        for name, *arguments in steps:
+            getattr(self, name)(*arguments)
+
+    def set_cap(self, size):
+        self.cap = min(size, self.device_bytes)
+        torch.cuda.set_per_process_memory_fraction(self.cap / self.device_bytes)
+
+    def empty(self, length):
+        """Allocators need different amounts, so the cap rises until the request fits."""
+        while True:
+            try:
+                return torch.empty(length, dtype=torch.int32, device="cuda")
+            except torch.OutOfMemoryError:
+                if self.cap == self.device_bytes:
+                    raise
+                self.ran_out = True
+                self.set_cap(self.cap + self.cap // 8)
+
+    def sample(self, tensor, slot):
+        stride = (len(tensor) - 1) // (SAMPLES - 1)
+        self.samples[slot].copy_(tensor.as_strided((SAMPLES,), (stride,)))
+
+    def note_use(self, stream, name):
+        self.last_uses[name] = streams()[stream].record_event()
+
+    # The steps.
+
+    def create(self, name, length, stream, pool, value):
+        with on(stream):
+            if pool is None:
+                tensor = self.empty(length)
+            else:
+                with self.outside_scopes:
+                    if pool not in self.pools:
+                        self.pools[pool] = torch.cuda.MemPool()
+                    with torch.cuda.use_mem_pool(self.pools[pool]):
+                        tensor = self.empty(length)
+            # As late as the rule allows: after the request, and before the first use.
+            for event in self.owed_waits.pop(stream, []):
+                streams()[stream].wait_event(event)
+            self.tensors[name] = tensor.fill_(value)
+        self.note_use(stream, name)
+
+    def wait_stream(self, stream, other):
+        streams()[stream].wait_stream(streams()[other])
+
+    def wait_for_last_use(self, stream, name):
+        streams()[stream].wait_event(self.last_uses[name])
+
+    def wait_before_next_tensor(self, stream, name):
+        self.owed_waits[stream].append(self.last_uses[name])
+
+    def delay(self, stream, milliseconds):
+        with on(stream):
+            torch.cuda._sleep(milliseconds * CYCLES_A_MILLISECOND)
+
+    def increment(self, stream, name):
+        with on(stream):
+            self.tensors[name].add_(1)
+
+    def read(self, stream, name, slot):
+        with on(stream):
+            self.sample(self.tensors[name], slot)
+        self.note_use(stream, name)
+
+    def record_stream(self, name, stream):
+        with self.outside_scopes:
+            self.tensors[name].record_stream(streams()[stream])
+
+    def drop(self, name):
+        del self.tensors[name], self.last_uses[name]
+
+    def synchronize(self, stream):
+        streams()[stream].synchronize()
+
+    def empty_cache(self):
+        with self.outside_scopes:
+            torch.cuda.empty_cache()
+
+    def drop_pool(self, pool):
+        with self.outside_scopes:
+            self.pools.pop(pool, None)
+
+    def capture(self, graph, name):
+        """Captures `2 * tensor + 1`. `torch.cuda.graph` would first wait for the device."""
+        source = self.tensors[name][:LONGEST_GRAPH_INPUT]
+        with self.outside_scopes, on(STREAMS):
+            captured = torch.cuda.CUDAGraph()
+            captured.capture_begin(capture_error_mode="thread_local")
+            doubled = torch.add(source, source, out=self.empty(len(source)))
+            output = torch.add(doubled, 1, out=self.empty(len(source)))
+            captured.capture_end()
+        self.graphs[graph] = captured, output
+
+    def replay(self, stream, graph, name, slot):
+        captured, output = self.graphs[graph]
+        with on(stream):
+            captured.replay()
+            self.sample(output, slot)
+        self.note_use(stream, name)
+
+    def drop_graph(self, graph):
+        with self.outside_scopes:
+            del self.graphs[graph]
+
+
+@functools.cache
+def lasting_graph():
+    """PyTorch allocates its random state for the first live graph. That must not meet a cap."""
+    graph, counter = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    with torch.cuda.graph(graph, stream=streams()[STREAMS]):
+        counter.add_(1)
+    return graph
+
+
+def run(seed):
+    lasting_graph()
+    outcome = Interpreter(generate(seed)).run()
+    torch.cuda.empty_cache()
+    return outcome
