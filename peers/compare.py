@@ -1,7 +1,8 @@
 """Runs the jobs on pagequilt and on PyTorch's expandable segments, and prints tables.
 
-Each job has a process for each allocator, and they take turns. The exit status is 1 if a target is
-missed.
+Each allocator has a process, and they take turns at each job. A job's time is the sum of each
+step's best time, so what only a first run pays for, such as compiling kernels, is left out. Every
+run starts with an empty allocator. The exit status is 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -12,7 +13,6 @@ import multiprocessing
 import os
 import sys
 from concurrent.futures import Future, ProcessPoolExecutor
-from statistics import median
 from typing import Any
 
 STEPS = {
@@ -28,11 +28,29 @@ ALLOCATORS = {
     "default": ("pytorch", "PYTORCH_ALLOC_CONF", "expandable_segments:False"),
     "expandable": ("pytorch", "PYTORCH_ALLOC_CONF", "expandable_segments:True"),
     "pagequilt": ("pagequilt", "PAGEQUILT_CONF", ""),
-    "pagequilt, wait": ("pagequilt", "PAGEQUILT_CONF", "cross_stream:wait"),
+    "no-fence": ("pagequilt", "PAGEQUILT_CONF", "device_fence:False"),
+    "wait": ("pagequilt", "PAGEQUILT_CONF", "cross_stream:wait"),
 }
+# What each of pagequilt's other settings is shown on.
+OTHER_SETTINGS = {"no-fence": tuple(STEPS), "wait": ("prefetch_overlap",)}
 CAPPED_JOBS = ("serve_streams", "prefetch_overlap")
 CAPS = (1.05, 1.03, 1.02, 1.01)
+EXACT_STEPS = 3
+# Two of the largest job fit in 80 GB.
+SIDE_BY_SIDE = 2
+
 MOST_TIME = 1.02
+# Reserved ÷ requested.
+MOST_WASTE = {
+    "gpt2_train": 1.010,
+    "llama_varlen": 1.010,
+    "llm_decode": 1.024,
+    "resnet_multiscale": 1.008,
+    "graph_net": 1.010,
+    "serve_streams": 1.06,
+}
+# Reserved ÷ PyTorch's.
+MOST_SHARE = {("prefetch_overlap", "pagequilt"): 0.8, ("prefetch_overlap", "wait"): 0.4}
 
 Result = dict[str, Any]
 
@@ -67,70 +85,68 @@ def run(job: str, steps: int, cap: float | None = None, exact: bool = False) -> 
     return result
 
 
+def best_seconds(results: list[Result]) -> float:
+    runs: list[list[float]] = [each["step_seconds"] for each in results]
+    return float(sum(min(step) for step in zip(*runs, strict=True)))
+
+
 class Comparison:
-    def __init__(self, jobs: list[str], repeats: int) -> None:
+    def __init__(self, allocators: list[str], repeats: int) -> None:
         self.repeats, self.misses = repeats, list[str]()
         self.requested: dict[str, int] = {}
         spawn = multiprocessing.get_context("spawn")
-        self.workers = {
-            (job, allocator): ProcessPoolExecutor(1, spawn)
-            for job in jobs
-            for allocator in self.timed(job) + ["default"] * (job in CAPPED_JOBS)
-        }
+        self.workers = {allocator: ProcessPoolExecutor(1, spawn) for allocator in allocators}
         # All of them import now, so that none does so while another is timed.
-        for ready in [worker.submit(prepare, key[1]) for key, worker in self.workers.items()]:
+        for ready in [worker.submit(prepare, name) for name, worker in self.workers.items()]:
             ready.result()
 
-    @staticmethod
-    def timed(job: str) -> list[str]:
-        return ["expandable", "pagequilt"] + ["pagequilt, wait"] * (job == "prefetch_overlap")
-
     def start(self, job: str, allocator: str, *arguments: Any) -> Future[Any]:
-        return self.workers[job, allocator].submit(run, job, *arguments)
+        return self.workers[allocator].submit(run, job, *arguments)
 
-    def judge(self, what: str, value: float, most: float) -> str:
-        if value <= most:
+    def judge(self, what: str, value: float, most: float | None) -> str:
+        if most is None or round(value, 3) <= most:
             return f"{value:.3f}"
         self.misses.append(f"{what} is {value:.3f}, above {most}")
         return f"**{value:.3f}**"
 
+    def checksums(self, job: str, allocators: list[str]) -> dict[str, float]:
+        """Training adds in no fixed order, so only deterministic kernels give the same sums."""
+        sums: dict[str, float] = {}
+        for at in range(0, len(allocators), SIDE_BY_SIDE):
+            group = allocators[at : at + SIDE_BY_SIDE]
+            started = {each: self.start(job, each, EXACT_STEPS, None, True) for each in group}
+            sums |= {each: future.result()["checksum"] for each, future in started.items()}
+        return sums
+
     def compare(self, job: str) -> None:
-        allocators = self.timed(job)
+        others = [each for each in self.workers if job in OTHER_SETTINGS.get(each, ())]
+        allocators = ["expandable", "pagequilt", *others]
+        sums = self.checksums(job, allocators)
         runs: dict[str, list[Result]] = {allocator: [] for allocator in allocators}
         for _ in range(self.repeats):
             for allocator in allocators:
                 runs[allocator].append(self.start(job, allocator, STEPS[job]).result())
-        # Training adds in no fixed order, so only deterministic kernels give the very same sums.
-        exact = {each: self.start(job, each, 3, None, True) for each in allocators}
-        sums = {each: future.result()["checksum"] for each, future in exact.items()}
 
         self.requested[job] = max(each["requested"] for each in runs["pagequilt"])
         base = runs["expandable"]
         for allocator, results in runs.items():
-            seconds = median(each["seconds"] for each in results)
-            time = seconds / median(each["seconds"] for each in base)
+            time = best_seconds(results) / best_seconds(base)
             waste = max(each["reserved"] / each["requested"] for each in results)
             reserved = max(each["reserved"] for each in results)
             share = reserved / max(each["reserved"] for each in base)
             drift = max(abs(each["checksum"] / base[0]["checksum"] - 1) for each in results)
-            cells = [f"{value:.3f}" for value in (time, waste, share)]
-            name = f"{job} on {allocator}:"
-            if allocator == "pagequilt":
-                cells[0] = self.judge(f"{name} time", time, MOST_TIME)
-            if allocator != "expandable" and job == "prefetch_overlap":
-                most = 0.8 if allocator == "pagequilt" else 0.4
-                cells[2] = self.judge(f"{name} reserved ÷ PyTorch's", share, most)
-            elif allocator != "expandable":
-                most = 1.06 if job == "serve_streams" else 1.03
-                cells[1] = self.judge(f"{name} reserved ÷ requested", waste, most)
+            name, judged = f"{job} on {allocator}:", allocator == "pagequilt"
             if sums[allocator] != sums["expandable"]:
                 self.misses.append(f"{name} the checksum differs")
-            times = " ".join(f"{each['seconds']:.2f}" for each in results)
             row(
                 job,
                 allocator,
-                times,
-                *cells,
+                " ".join(f"{each['seconds']:.2f}" for each in results),
+                self.judge(f"{name} time", time, MOST_TIME if judged else None),
+                self.judge(
+                    f"{name} reserved ÷ requested", waste, MOST_WASTE.get(job) if judged else None
+                ),
+                self.judge(f"{name} reserved ÷ PyTorch's", share, MOST_SHARE.get((job, allocator))),
                 f"{reserved / 1e9:.2f}",
                 sums[allocator],
                 f"{drift:.0e}",
@@ -164,15 +180,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--job", action="append", choices=STEPS, help="by default, all of them")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        choices=[*OTHER_SETTINGS, "caps"],
+        help="leave out device_fence:False, cross_stream:wait, or the search for a cap",
+    )
     arguments = parser.parse_args()
+    if arguments.repeats < 1:
+        parser.error("--repeats must be at least 1")
     jobs = arguments.job or list(STEPS)
-    comparison = Comparison(jobs, arguments.repeats)
+    capped = [job for job in CAPPED_JOBS if job in jobs and "caps" not in arguments.skip]
+    others = [each for each in OTHER_SETTINGS if each not in arguments.skip]
+    allocators = ["expandable", "pagequilt", *others, *(["default"] if capped else [])]
+    comparison = Comparison(allocators, arguments.repeats)
 
     heading(
         "job",
         "allocator",
         "seconds",
-        "median ÷ PyTorch's",
+        "time ÷ PyTorch's",
         "reserved ÷ requested",
         "reserved ÷ PyTorch's",
         "GB",
@@ -184,7 +212,7 @@ def main() -> None:
             comparison.compare(job)
         except RuntimeError as error:
             comparison.misses.append(f"{job} failed: {error.__cause__ or error}")
-    if capped := [job for job in CAPPED_JOBS if job in comparison.requested]:
+    if capped := [job for job in capped if job in comparison.requested]:
         heading("job", "cap, GiB", "÷ requested", "default", "expandable", "pagequilt")
         if not any(comparison.only_pagequilt_fits(job, cap) for job in capped for cap in CAPS):
             comparison.misses.append("under no cap did only pagequilt complete")
