@@ -8,7 +8,7 @@ use crate::config::CrossStream;
 use crate::inspect::EventKind;
 use crate::platform::Storage;
 
-/// Without device-wide fences, a miss synchronises once this share of the peak is out of reach.
+/// Before it grows, a miss turns to the whole device once this share of the peak is out of reach.
 const OUT_OF_REACH_SHARE: u64 = 8;
 
 impl<S: Storage> Heap<S> {
@@ -81,23 +81,26 @@ impl<S: Storage> Heap<S> {
             && self.policy.cross_stream != CrossStream::Never
     }
 
-    /// Whether a device-wide fence would cover something that no other does.
-    pub(crate) fn wants_device_fence(&mut self, caller: StreamIx) -> bool {
-        let useful = self.awaits_all_streams()
-            || self.streams.indices().any(|stream| self.is_out_of_reach(stream, caller));
+    /// Whether a device-wide fence would cover more than the last one.
+    pub(crate) fn wants_device_fence(&mut self) -> bool {
         self.streams[StreamIx::NIL].last_free = self.latest_free();
-        useful && self.streams[StreamIx::NIL].needs_fence() && !self.is_capturing()
+        self.streams[StreamIx::NIL].needs_fence() && !self.is_capturing()
     }
 
-    /// Whether so much waits for streams that cannot be fenced that a miss should synchronise.
+    /// Whether much memory waits for streams that are gone, or that may not be touched.
     pub(crate) fn has_much_out_of_reach(&self, caller: StreamIx) -> bool {
         let is_lost = |owner: StreamIx| match self.awaits_all_streams() {
             true => self.streams[owner].stamp == 0,
             false => self.streams[owner].is_retired() && self.is_out_of_reach(owner, caller),
         };
         let owner_of = |block: BlockIx| self.shelves[self.blocks[block].shelf].owner;
+        // A stream that only reads others' blocks is fenced when it next says so.
         let held = (self.streams.indices().filter(|&stream| self.is_out_of_reach(stream, caller)))
-            .flat_map(|stream| self.queued_holds(stream).map(|hold| self.holds[hold].block));
+            .flat_map(|stream| self.queued_holds(stream).map(|hold| self.holds[hold]))
+            .filter(|hold| {
+                owner_of(hold.block) == hold.stream || self.streams[hold.stream].stamp == 0
+            })
+            .map(|hold| hold.block);
         let freed = (self.shelves.indices())
             .filter(|&shelf| self.is_private(shelf) && is_lost(self.shelves[shelf].owner))
             .flat_map(|shelf| self.smallest_first(shelf, 0))

@@ -83,7 +83,7 @@ impl<P: Platform> Work<'_, P> {
         let allowed = self.heap(|heap| heap.policy.config.device_fence);
         let Some(fences) = self.device.device_fences().filter(|_| allowed) else { return Ok(()) };
         self.query(StreamIx::NIL)?;
-        if !self.heap(|heap| heap.wants_device_fence(caller)) || self.any_capture_seen_by(caller)? {
+        if !self.heap(|heap| heap.wants_device_fence()) || self.any_capture_seen_by(caller)? {
             return Ok(());
         }
         let epoch = self.heap(|heap| heap.close_all_epochs());
@@ -138,7 +138,10 @@ impl<P: Platform> Work<'_, P> {
     /// The part of catching up that unmaps nothing, and so stalls on no driver.
     #[inline(never)]
     pub(crate) fn take_stock(&mut self, caller: StreamIx, occasion: Handover) -> Result<()> {
-        self.fence_device(caller)?;
+        match self.heap(|heap| heap.awaits_all_streams()) {
+            true => self.fence_device(caller)?,
+            false => self.query(StreamIx::NIL)?,
+        }
         for stream in self.heap(|heap| heap.streams.indices()) {
             if self.fence(stream, caller)? {
                 self.query(stream)?;

@@ -2,7 +2,7 @@
 
 use super::paged::Place;
 use super::{Attempt, CustomSegment, Lack, Shortage, Target, Work};
-use crate::books::{BlockIx, Goal, Kind, Need, RegionIx, Scope};
+use crate::books::{BlockIx, Goal, Handover, Kind, Need, RegionIx, Scope};
 use crate::config::CrossStream;
 use crate::hal::Device;
 use crate::platform::Platform;
@@ -60,9 +60,6 @@ impl<P: Platform> Work<'_, P> {
             if may_unmap && (freely || due) {
                 self.unmap_finished(freely);
             }
-            if self.must_synchronize(&need, attempt) {
-                return Ok(Step::Synchronize);
-            }
         }
         loop {
             need.own_only &= !attempt.met_limit;
@@ -75,6 +72,15 @@ impl<P: Platform> Work<'_, P> {
             })?;
             if let Some(step) = early {
                 return Ok(step);
+            }
+            if self.turns_to_device(&need, attempt) {
+                if self.device.device_fences().is_some() {
+                    self.fence_device(need.stream)?;
+                    self.take_stock(need.stream, Handover::Routine { requester: need.stream })?;
+                    continue;
+                } else if attempt.wait == Wait::Anything {
+                    return Ok(Step::Synchronize);
+                }
             }
             let (bytes, lack) = match self.grow(target, &need, attempt) {
                 Ok(Growth::Claimed(block)) => {
@@ -105,13 +111,16 @@ impl<P: Platform> Work<'_, P> {
         }
     }
 
-    /// Where the device has no fence of its own, only a wait frees what foreign streams have left.
-    fn must_synchronize(&self, need: &Need, attempt: &mut Attempt) -> bool {
-        attempt.wait == Wait::Anything
-            && self.device.device_fences().is_none()
-            && !core::mem::replace(&mut attempt.synchronized, true)
+    /// Only the whole device can vouch for what foreign streams have left, and that is worth
+    /// asking, once, before the total grows.
+    fn turns_to_device(&self, need: &Need, attempt: &mut Attempt) -> bool {
+        !core::mem::replace(&mut attempt.synchronized, true)
             && self.heap(|heap| {
-                heap.policy.config.device_fence && heap.has_much_out_of_reach(need.stream)
+                let is_fenced = heap.awaits_all_streams() && self.device.device_fences().is_some();
+                heap.policy.config.device_fence
+                    && !is_fenced
+                    && attempt.room(heap, need) >= need.size
+                    && heap.has_much_out_of_reach(need.stream)
             })
     }
 

@@ -3,6 +3,7 @@
 //! Streams lag until somebody waits for them. Every block is filled when it is allocated and
 //! checked before it is freed, and every test ends with the invariant checker and the mock's verdict.
 
+mod all_finished;
 mod arena;
 mod bounds;
 mod errors;
@@ -17,6 +18,7 @@ mod ordered;
 mod pause;
 mod plain;
 mod pools;
+mod quirks;
 mod reconfigure;
 mod rig;
 mod rules;

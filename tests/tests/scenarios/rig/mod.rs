@@ -10,7 +10,7 @@ pub(crate) use pagequilt::hal::{
 };
 pub(crate) use pagequilt::inspect::{BlockInfo, BlockState};
 pub(crate) use pagequilt::*;
-pub(crate) use pagequilt_hal_mock::{Call, Fault, Lag, MockDevice, Profile, ViolationKind};
+pub(crate) use pagequilt_hal_mock::{Call, Fault, Gate, Lag, MockDevice, Profile, ViolationKind};
 pub(crate) use platform::{Host, Ledger, Vectors, check_locks, holds_a_lock};
 pub(crate) use profiles::*;
 pub(crate) use random::Random;

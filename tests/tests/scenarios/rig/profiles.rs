@@ -13,9 +13,10 @@ pub(crate) fn allocating() -> impl Iterator<Item = Profile> {
     every_profile().filter(|profile| profile.has_allocator())
 }
 
-/// The profiles with virtual memory.
+/// The profiles that get pages by default, and move them freely. `quirks` has the others.
 pub(crate) fn paged() -> impl Iterator<Item = Profile> {
-    every_profile().filter(|profile| profile.has_virtual_memory())
+    let wary = Quirks::MAPPINGS_LOSE_WRITES | Quirks::UNMAP_SYNCHRONIZES;
+    every_profile().filter(move |it| it.has_virtual_memory() && !it.quirks().intersects(wary))
 }
 
 /// The paged profiles without any of `quirks`.
