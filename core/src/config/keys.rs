@@ -28,6 +28,7 @@ macro_rules! keys {
 
 const FLAG: &str = "True or False";
 const PAST_SEGMENT: &str = "a whole number of MiB, no less than large_segment_size_mb (default 20)";
+const COUNT: &str = "a whole number below 4294967296";
 const ANY: &str = "any text";
 
 keys! {
@@ -45,6 +46,16 @@ keys! {
     Shareable "shareable" FLAG;
     Exportable "exportable" "True, False or auto";
     PlainGraphPools "plain_graph_pools" FLAG;
+    CapacityBlocks "capacity_blocks" COUNT;
+    CapacityMappings "capacity_mappings" COUNT;
+    CapacityRegions "capacity_regions" COUNT;
+    CapacityStreams "capacity_streams" COUNT;
+    CapacityFreeLists "capacity_free_lists" COUNT;
+    CapacityHolds "capacity_holds" COUNT;
+    CapacityPools "capacity_pools" COUNT;
+    CapacityImports "capacity_imports" COUNT;
+    CapacityHistory "capacity_history" COUNT;
+    CapacityLargestBytes "capacity_largest_bytes" "a size such as 16TiB";
     Backend "backend" "native, cudaMallocAsync or hipMallocAsync";
     ExpandableSegments "expandable_segments" FLAG;
     LargeSegmentSize "large_segment_size_mb" "a whole number of MiB from 11 to 1048576";

@@ -1,5 +1,6 @@
 //! Settings, and the `key:value,…` text that spells them.
 
+mod capacities;
 mod error;
 mod keys;
 mod parse;
@@ -7,7 +8,9 @@ mod size;
 #[cfg(test)]
 mod tests;
 mod validate;
+mod write;
 
+pub use capacities::CapacitySettings;
 pub use error::{ConfigError, ConfigErrorKind};
 pub use size::ParseBytesError;
 
@@ -132,6 +135,8 @@ pub struct Config {
     pub exportable: Exportable,
     /// Asks a binding that creates pools for graphs, as PyTorch's does, to give them plain segments.
     pub plain_graph_pools: bool,
+    /// Table sizes that replace the program's own.
+    pub capacity: CapacitySettings,
     /// The plain segment that serves requests between 1 and 10 MiB.
     pub large_segment_size: u64,
     /// Plain blocks of this size or more are not split.
@@ -163,6 +168,7 @@ impl Default for Config {
             shareable: false,
             exportable: Exportable::No,
             plain_graph_pools: false,
+            capacity: CapacitySettings::default(),
             large_segment_size: 20 * MIB,
             max_split_size: u64::MAX,
             max_non_split_rounding: 20 * MIB,

@@ -153,6 +153,7 @@ impl Draft {
                 flag(value)?;
             }
             Key::Reserve | Key::ReserveByClass | Key::Pinned => {}
+            _ => config.capacity.set(key, value)?,
         }
         Some(())
     }
@@ -220,7 +221,7 @@ fn share(value: &str) -> Option<f64> {
     number.parse::<f64>().ok().filter(|number| number.is_finite()).map(|number| number / whole)
 }
 
-fn size(value: &str) -> Option<u64> {
+pub(super) fn size(value: &str) -> Option<u64> {
     value.parse().ok().map(|Bytes(bytes)| bytes)
 }
 

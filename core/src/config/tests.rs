@@ -1,7 +1,7 @@
 extern crate std;
 
 use super::*;
-use crate::{Bytes, GIB};
+use crate::{Bytes, Capacity, GIB, TableName};
 use std::string::{String, ToString};
 use std::vec::Vec;
 
@@ -19,7 +19,8 @@ fn every_key_sets_its_field() {
         "slack:0.05,cross_stream:never,small_page_size:4MiB,large_page_size:32MiB,quantum:256,\
          limit:8GiB,double_map:False,guard:True,shareable:True,expandable_segments:False,\
          large_segment_size_mb:32,max_split_size_mb:128,max_non_split_rounding_mb:64,\
-         roundup_power2_divisions:4,garbage_collection_threshold:0.6,small_pages_until:1GiB",
+         roundup_power2_divisions:4,garbage_collection_threshold:0.6,small_pages_until:1GiB,\
+         device_fence:False,host_headroom:4GiB,exportable:auto,plain_graph_pools:True,capacity_pools:9",
     );
     let expected = Config {
         backing: Backing::Plain,
@@ -38,6 +39,11 @@ fn every_key_sets_its_field() {
         max_non_split_rounding: 64 * MIB,
         roundup_power2_divisions: [4; 16],
         garbage_collection_threshold: Some(0.6),
+        device_fence: false,
+        host_headroom: Limit::Bytes(4 * GIB),
+        exportable: Exportable::Auto,
+        plain_graph_pools: true,
+        capacity: CapacitySettings { pools: Some(9), ..CapacitySettings::default() },
     };
     assert_eq!(config, expected);
     assert_eq!(parse("per_process_memory_fraction:0.5").limit, Limit::Fraction(0.5));
@@ -177,5 +183,43 @@ fn sizes_take_units() {
     }
     for text in ["", "GiB", ".", "-1", "0.5", "1.2.3G", "8 gigs", "8é", "18446744073709551616"] {
         assert_eq!(text.parse::<Bytes>(), Err(ParseBytesError), "{text}");
+    }
+}
+
+#[test]
+fn each_table_has_a_key_that_sets_its_capacity_alone() {
+    let base = Capacity::for_budget(GIB, 100, 2);
+    for (table, expected) in [
+        (TableName::Blocks, Capacity { blocks: 77, ..base }),
+        (TableName::Mappings, Capacity { mappings: 77, ..base }),
+        (TableName::Regions, Capacity { regions: 77, ..base }),
+        (TableName::Streams, Capacity { streams: 77, ..base }),
+        (TableName::FreeLists, Capacity { free_lists: 77, ..base }),
+        (TableName::Holds, Capacity { holds: 77, ..base }),
+        (TableName::Pools, Capacity { pools: 77, ..base }),
+        (TableName::Imports, Capacity { imports: 77, ..base }),
+        (TableName::SizeClasses, Capacity { largest_bytes: 77, ..base }),
+    ] {
+        let config = parse(&std::format!("{}:77", table.setting().unwrap()));
+        assert_eq!(config.capacity.applied_to(base), expected);
+        let fixed = config.check_fixed(&Config::default(), Backing::Paged).unwrap_err();
+        assert_eq!((fixed.kind(), Some(fixed.key())), (ConfigErrorKind::Fixed, table.setting()));
+    }
+    assert!(message("capacity_pools:4294967296").contains("below 4294967296"));
+}
+
+#[test]
+fn written_settings_read_back_the_same() {
+    for text in [
+        "",
+        "slack:unlimited,cross_stream:all_finished,device_fence:False,exportable:auto,limit:7%",
+        "slack:250%,cross_stream:never,backend:hipMallocAsync,host_headroom:3GiB,guard:True",
+        "cross_stream:wait,small_page_size:4MiB,large_page_size:32MiB,small_pages_until:0",
+        "quantum:64,double_map:False,shareable:True,exportable:True,plain_graph_pools:True",
+        "expandable_segments:False,large_segment_size_mb:32,max_split_size_mb:128,limit:8GB",
+        "max_non_split_rounding_mb:64,garbage_collection_threshold:0.6,roundup_power2_divisions:4",
+        "roundup_power2_divisions:[256:1,512:2,>:4],capacity_history:0,capacity_largest_bytes:1T",
+    ] {
+        assert_eq!(parse(&parse(text).to_string()), parse(text), "{text}");
     }
 }

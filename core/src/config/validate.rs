@@ -32,7 +32,9 @@ impl Config {
             (Key::Guard, self.guard == opened.guard),
             (Key::Shareable, self.shareable == opened.shareable),
         ];
-        let changed = kept.into_iter().find(|&(_, is_kept)| !is_kept);
+        let capacities = self.capacity.values().zip(opened.capacity.values());
+        let capacities = capacities.map(|((key, now), (_, then))| (key, now == then));
+        let changed = kept.into_iter().chain(capacities).find(|&(_, is_kept)| !is_kept);
         changed.map_or(Ok(()), |(key, _)| Err(ConfigError::fixed(key)))
     }
 
