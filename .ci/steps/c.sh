@@ -18,8 +18,11 @@ c++ -std=c++11 -fsyntax-only -Wall -Wextra -Wpedantic -Werror -x c++ host/c/incl
 checked() { valgrind --quiet --error-exitcode=1 --leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite "$@"; }
 cc -std=c99 host/c/examples/serve.c "${flags[@]}" -o "$tools/serve"
 checked "$tools/serve" mock
-cc -std=c99 host/c/tests/interface.c "${flags[@]}" -pthread -o "$tools/interface"
-checked "$tools/interface"
+for test in interface settings callbacks pages fork; do
+  cc -std=c99 "host/c/tests/$test.c" "${flags[@]}" -pthread -o "$tools/$test"
+  # Valgrind runs one thread at a time, which would hide what a fork interrupts.
+  if [ $test = fork ]; then "$tools/$test"; else checked "$tools/$test"; fi
+done
 
 cargo build --quiet -p pagequilt-stand-in
 cp "${CARGO_TARGET_DIR:-target}/debug/libpagequilt_stand_in.so" "$tools/driver/libcuda.so"

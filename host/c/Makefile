@@ -1,4 +1,4 @@
-# make install [PREFIX=/usr/local] [DESTDIR=] [PROFILE=release]
+# make install [PREFIX=/usr/local] [DESTDIR=] [PROFILE=release] [FEATURES=hip-link]
 PREFIX ?= /usr/local
 PROFILE ?= release
 CARGO ?= cargo
@@ -13,7 +13,7 @@ root = $(DESTDIR)$(PREFIX)
 .PHONY: all install header
 
 all:
-	$(CARGO) build --profile $(PROFILE)
+	$(CARGO) build --profile $(PROFILE) --features "$(FEATURES)"
 
 install: all
 	install -D -m 644 include/pagequilt.h "$(root)/include/pagequilt.h"

@@ -6,7 +6,9 @@
 // - A handle is a value: copy it freely. One whose id is 0 names nothing.
 // - A struct that starts with `struct_size` can grow. Zero it, and set that field to its sizeof.
 //   Any other struct never changes.
-// - A callback must return: no exception and no longjmp.
+// - A callback must return: no exception and no longjmp. It cannot close its allocator.
+// - In a forked child, a call that frees, releases, ends or closes something of the parent's succeeds
+//   and does nothing. Any other call on the parent's allocators is PAGEQUILT_FORKED.
 
 #ifndef PAGEQUILT_H
 #define PAGEQUILT_H
@@ -133,6 +135,10 @@ enum pagequilt_status
   PAGEQUILT_OVERRUN = 13,
   // A fault in the library itself.
   PAGEQUILT_INTERNAL_ERROR = 14,
+  // The allocator was opened before this process was forked.
+  PAGEQUILT_FORKED = 15,
+  // The call cannot be made from inside that callback.
+  PAGEQUILT_IN_CALLBACK = 16,
 };
 #ifndef __cplusplus
 #if __STDC_VERSION__ >= 202311L
@@ -147,6 +153,23 @@ typedef struct {
   // Opaque.
   uint64_t id;
 } pagequilt_allocator;
+
+// The settings to open an allocator with, from the weakest to the strongest. Any field may be null.
+typedef struct {
+  // The struct's sizeof.
+  size_t struct_size;
+  // Settings that the environment's override.
+  const char *defaults;
+  // Settings on top of the environment's, read as pagequilt_reconfigure_as_pytorch reads them.
+  const char *pytorch_settings;
+  // Settings on top of all those.
+  const char *settings;
+  // Hears, during the call, of each setting in the environment that is ignored. Without it they
+  // go to standard error, once a process.
+  void (*warn)(void *context, const char *message);
+  // Passed to `warn`.
+  void *context;
+} pagequilt_open_options;
 
 // A device's facts.
 typedef struct {
@@ -191,6 +214,12 @@ typedef struct {
   // Must be zero.
   uint32_t reserved;
 } pagequilt_request;
+
+// What keeps a block in place for work that the allocator cannot see.
+typedef struct {
+  // Opaque.
+  uint64_t id;
+} pagequilt_lease;
 
 // What kind of pool to create. Zero is the default of each option.
 typedef struct {
@@ -261,6 +290,20 @@ typedef struct {
   // Its least length afterwards.
   uint64_t size;
 } pagequilt_growth;
+
+// One page, for another process to map.
+typedef struct {
+  // The struct's sizeof.
+  size_t struct_size;
+  // Where the page is mapped in this process.
+  void *start;
+  // Its size, which all the pages under one block share.
+  uint64_t size;
+  // Names the page. The caller closes it; a program that this one executes does not inherit it.
+  int descriptor;
+  // Zero.
+  uint32_t reserved;
+} pagequilt_exported_page;
 
 // A quantity that goes up and down.
 typedef struct {
@@ -386,6 +429,8 @@ typedef struct {
   uint32_t state;
   // 1 if the region serves requests up to 1 MiB, else 0.
   uint32_t small;
+  // Numbers the allocator's regions in the order of their creation, from 1.
+  uint64_t region_serial;
 } pagequilt_block_info;
 
 // One entry of the history.
@@ -416,20 +461,48 @@ const char *pagequilt_last_error(void);
 // The library's version, such as "0.1.0".
 const char *pagequilt_version(void);
 
-// Counts the devices of a kind: "cuda", "hip" or "mock". A missing driver is
-// PAGEQUILT_NO_DEVICE.
-pagequilt_status pagequilt_device_count(const char *kind, size_t *count);
+// Calls `visit`, under no lock, with each setting in force: its key, and its value as the manual
+// spells it. Sizes are in bytes, and keys that are off are left out. "expandable_segments" is
+// "False" on a device that has no pages.
+pagequilt_status pagequilt_visit_settings(pagequilt_allocator allocator,
+                                          void (*visit)(void *context,
+                                                        const char *key,
+                                                        const char *value),
+                                          void *context);
 
-// Opens an allocator on `cuda[:N]`, `hip[:N]`, `mock`, or `auto`: the first of those that exists.
-// `settings`, such as "limit:8GiB", apply on top of the environment's, and may be null.
-pagequilt_status pagequilt_open(const char *device,
-                                const char *settings,
-                                pagequilt_allocator *allocator);
+// pagequilt_visit_settings for what pagequilt_open_with would ask for. It loads no driver.
+pagequilt_status pagequilt_resolve_settings(const pagequilt_open_options *options,
+                                            void (*visit)(void *context,
+                                                          const char *key,
+                                                          const char *value),
+                                            void *context);
 
 // Applies `settings` on top of those that the allocator was opened with, so "" undoes an earlier
 // call. These can change: `slack`, `roundup_power2_divisions`, `garbage_collection_threshold`,
 // `large_segment_size_mb`, `max_split_size_mb` and `max_non_split_rounding_mb`.
 pagequilt_status pagequilt_reconfigure(pagequilt_allocator allocator, const char *settings);
+
+// pagequilt_reconfigure for text that was written for PyTorch: a number ends where PyTorch stops
+// reading it, as in "max_split_size_mb:512MB", and an unknown key is skipped.
+pagequilt_status pagequilt_reconfigure_as_pytorch(pagequilt_allocator allocator,
+                                                  const char *settings);
+
+// Counts the devices of a kind: "cuda", "hip" or "mock". A missing driver is
+// PAGEQUILT_NO_DEVICE.
+pagequilt_status pagequilt_device_count(const char *kind, size_t *count);
+
+// Opens an allocator on `cuda[:N]`, `hip[:N]`, `mock`, or `auto`: the first of those that exists.
+// Under `auto`, a driver that is installed and does not start is an error.
+// `settings`, such as "limit:8GiB", apply on top of the environment's, and may be null.
+pagequilt_status pagequilt_open(const char *device,
+                                const char *settings,
+                                pagequilt_allocator *allocator);
+
+// pagequilt_open with defaults that the environment overrides, and a listener for warnings. Null
+// `options` are the defaults.
+pagequilt_status pagequilt_open_with(const char *device,
+                                     const pagequilt_open_options *options,
+                                     pagequilt_allocator *allocator);
 
 // Waits for the device, gives back all memory, live blocks included, and ends every handle.
 pagequilt_status pagequilt_close(pagequilt_allocator allocator);
@@ -493,6 +566,15 @@ pagequilt_status pagequilt_free_on(pagequilt_allocator allocator,
 pagequilt_status pagequilt_record_stream(pagequilt_allocator allocator,
                                          const void *address,
                                          pagequilt_stream stream);
+
+// Keeps a live block's memory from being reused or moved, even after its free, until the lease is
+// ended. It is for work that the allocator cannot see, such as a graph's.
+pagequilt_status pagequilt_lease_begin(pagequilt_allocator allocator,
+                                       const void *address,
+                                       pagequilt_lease *lease);
+
+// Ends a lease, once the work that it stood for has ended.
+pagequilt_status pagequilt_lease_end(pagequilt_allocator allocator, pagequilt_lease lease);
 
 // Gives the size that a live block was allocated with.
 pagequilt_status pagequilt_block_size(pagequilt_allocator allocator,
@@ -561,6 +643,11 @@ pagequilt_status pagequilt_capture_begin(pagequilt_allocator allocator,
                                          pagequilt_pool pool,
                                          pagequilt_capture *capture);
 
+// Declares a capture that has no pool of its own, as another library's has. Until it ends, no call
+// does anything that could break it. Ending or aborting it leaves nothing to release.
+pagequilt_status pagequilt_capture_declare(pagequilt_allocator allocator,
+                                           pagequilt_capture *capture);
+
 // Ends a capture that made a graph. The graph has a reference to the pool: release it when the
 // graph is destroyed.
 pagequilt_status pagequilt_capture_end(pagequilt_allocator allocator, pagequilt_capture capture);
@@ -612,6 +699,25 @@ pagequilt_status pagequilt_growable_record_stream(pagequilt_allocator allocator,
 // Shrinks a buffer to nothing, and ends its handle.
 pagequilt_status pagequilt_growable_free(pagequilt_allocator allocator, pagequilt_growable buffer);
 
+// Opens a descriptor for the page under any byte of a live block. The page stays in place while
+// the block is live, and whoever maps it can reach the other blocks in it too. Without pages, or
+// without the `exportable` setting, this is PAGEQUILT_UNSUPPORTED.
+pagequilt_status pagequilt_export_page_at(pagequilt_allocator allocator,
+                                          const void *address,
+                                          pagequilt_exported_page *page);
+
+// Maps `count` pages of `page_size` bytes side by side, in the order of their descriptors, which
+// the caller still closes. All or nothing. They count towards neither statistics nor the limit.
+pagequilt_status pagequilt_import_pages(pagequilt_allocator allocator,
+                                        const int *descriptors,
+                                        size_t count,
+                                        uint64_t page_size,
+                                        void **address);
+
+// Waits for the device, and unmaps what pagequilt_import_pages mapped at `address`. After a
+// failure, as during a capture, the pages are still mapped.
+pagequilt_status pagequilt_import_release(pagequilt_allocator allocator, void *address);
+
 // Waits for the streams that have freed something, and gives the device all idle memory above the
 // floor. `released` gets the number of bytes, and may be null.
 pagequilt_status pagequilt_trim(pagequilt_allocator allocator, uint64_t *released);
@@ -634,8 +740,16 @@ pagequilt_status pagequilt_set_limit(pagequilt_allocator allocator, uint64_t siz
 // Sets the last resort before a request fails for memory, or removes it if `hook` is null. It gets
 // the request's size, may free blocks, and returns whether it did. It runs on the requesting
 // thread, under no lock. A request that is under way may still call the hook that this replaces.
+// The hook is not called again for a request that it makes itself: that fails if it does not fit.
 pagequilt_status pagequilt_set_reclaim_hook(pagequilt_allocator allocator,
                                             bool (*hook)(void *context, uint64_t size),
+                                            void *context);
+
+// Sets a hook that hears of a plain or custom segment before it goes back, so that whoever
+// registered it can let go first; or removes it if `hook` is null. It runs on any thread, under no
+// lock, and must neither request memory nor begin a capture. Closing the allocator does not call it.
+pagequilt_status pagequilt_set_release_hook(pagequilt_allocator allocator,
+                                            void (*hook)(void *context, void *address, uint64_t size),
                                             void *context);
 
 // Gives the statistics. The time that it takes grows with the number of free blocks.
@@ -674,7 +788,7 @@ pagequilt_status pagequilt_visit_blocks(pagequilt_allocator allocator,
                                                       const pagequilt_block_info *block),
                                         void *context);
 
-// Starts or stops recording into a ring of the last million events. Starting clears it.
+// Starts or stops recording into a ring of the last `capacity_history` events. Starting clears it.
 pagequilt_status pagequilt_history_record(pagequilt_allocator allocator, bool on);
 
 // Takes the recorded events out of the ring, and calls `visit`, under no lock, with each in turn.
@@ -683,7 +797,8 @@ pagequilt_status pagequilt_history_drain(pagequilt_allocator allocator,
                                          void *context);
 
 // Gives the allocator behind the pluggable pair for one GPU, to trim it or read its statistics.
-// It is opened on first use, with the environment's settings. Do not close it.
+// It is opened on first use, with the environment's settings over
+// "cross_stream:all_finished,device_fence:False". Do not close it.
 pagequilt_status pagequilt_pluggable_allocator(int device, pagequilt_allocator *allocator);
 
 // Allocates for a native stream of a GPU, or returns null and sets the last error.

@@ -1,8 +1,8 @@
 //! Allocating and freeing.
 
 use crate::arguments::{self, Versioned, pointer, read_versioned, required, unknown};
-use crate::handles::{pagequilt_allocator, pagequilt_pool, pagequilt_stream};
-use crate::registry::with;
+use crate::handles::{pagequilt_allocator, pagequilt_lease, pagequilt_pool, pagequilt_stream};
+use crate::registry::{ending, with};
 use crate::status::pagequilt_status;
 use pagequilt_runtime::{Request, Tag, Wait};
 use std::ffi::c_void;
@@ -53,7 +53,7 @@ pub extern "C" fn pagequilt_allocate(
 ) -> pagequilt_status {
     with(allocator, |allocator| {
         let address = required(address, "address")?;
-        address.write(pointer(allocator.allocate(size, stream.into())?.address()));
+        address.write(pointer(allocator.in_own_process().allocate(size, stream.into())?.address()));
         Ok(())
     })
 }
@@ -85,7 +85,7 @@ pub unsafe extern "C" fn pagequilt_allocate_with(
         if let Some(pool) = asked.pool.into() {
             request = request.in_pool(pool);
         }
-        address.write(pointer(allocator.allocate_with(request)?.address()));
+        address.write(pointer(allocator.in_own_process().allocate_with(request)?.address()));
         Ok(())
     })
 }
@@ -97,7 +97,9 @@ pub extern "C" fn pagequilt_free(
     allocator: pagequilt_allocator,
     address: *mut c_void,
 ) -> pagequilt_status {
-    with(allocator, |allocator| Ok(allocator.free_address(arguments::address(address))?))
+    ending(allocator, |allocator| {
+        Ok(allocator.in_own_process().free_address(arguments::address(address))?)
+    })
 }
 
 /// Frees a block whose last use is on `stream`, and fences that stream unless it is long-lived.
@@ -108,7 +110,7 @@ pub extern "C" fn pagequilt_free_on(
     address: *mut c_void,
     stream: pagequilt_stream,
 ) -> pagequilt_status {
-    with(allocator, |allocator| {
+    ending(allocator, |allocator| {
         Ok(allocator.free_on(allocator.block_at(arguments::address(address))?, stream.into())?)
     })
 }
@@ -122,9 +124,34 @@ pub extern "C" fn pagequilt_record_stream(
     stream: pagequilt_stream,
 ) -> pagequilt_status {
     with(allocator, |allocator| {
+        let allocator = allocator.in_own_process();
         let block = allocator.block_at(arguments::address(address))?;
         Ok(allocator.record_stream(&block, stream.into())?)
     })
+}
+
+/// Keeps a live block's memory from being reused or moved, even after its free, until the lease is
+/// ended. It is for work that the allocator cannot see, such as a graph's.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagequilt_lease_begin(
+    allocator: pagequilt_allocator,
+    address: *const c_void,
+    lease: Option<&mut MaybeUninit<pagequilt_lease>>,
+) -> pagequilt_status {
+    with(allocator, |allocator| {
+        let lease = required(lease, "lease")?;
+        lease.write(allocator.lease(&allocator.block_at(arguments::address(address))?)?.into());
+        Ok(())
+    })
+}
+
+/// Ends a lease, once the work that it stood for has ended.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagequilt_lease_end(
+    allocator: pagequilt_allocator,
+    lease: pagequilt_lease,
+) -> pagequilt_status {
+    ending(allocator, |allocator| Ok(allocator.end_lease(lease.into())?))
 }
 
 /// Gives the size that a live block was allocated with.

@@ -3,10 +3,11 @@
 use crate::arguments::{Versioned, required, text, write_versioned};
 use crate::handles::pagequilt_allocator;
 use crate::registry::{self, with};
+use crate::settings::pagequilt_open_options;
 use crate::status::{Failure, boundary, pagequilt_status};
 use pagequilt_runtime::cuda::CudaDevice;
 use pagequilt_runtime::hip::HipDevice;
-use pagequilt_runtime::{Allocator, DeviceChoice, Error, OpenError, config_from_env};
+use pagequilt_runtime::{Allocator, DeviceChoice, OpenError};
 use std::ffi::c_char;
 use std::mem::MaybeUninit;
 
@@ -56,6 +57,7 @@ pub unsafe extern "C" fn pagequilt_device_count(
 }
 
 /// Opens an allocator on `cuda[:N]`, `hip[:N]`, `mock`, or `auto`: the first of those that exists.
+/// Under `auto`, a driver that is installed and does not start is an error.
 /// `settings`, such as "limit:8GiB", apply on top of the environment's, and may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagequilt_open(
@@ -63,30 +65,29 @@ pub unsafe extern "C" fn pagequilt_open(
     settings: *const c_char,
     allocator: Option<&mut MaybeUninit<pagequilt_allocator>>,
 ) -> pagequilt_status {
-    boundary(|| {
-        let allocator = required(allocator, "allocator")?;
-        // SAFETY: the caller passes C strings.
-        let (device, settings) = unsafe { (text(device, "device")?, text(settings, "settings")?) };
-        let choice: DeviceChoice = required(device, "device")?.parse()?;
-        let mut config = config_from_env()?.config;
-        config.apply(settings.unwrap_or(""), |_| {}).map_err(Error::from)?;
-        allocator.write(registry::insert(Allocator::builder().config(config).open(choice)?)?);
-        Ok(())
-    })
+    let struct_size = size_of::<pagequilt_open_options>();
+    let options = pagequilt_open_options { struct_size, settings, ..Default::default() };
+    // SAFETY: the caller passes C strings.
+    unsafe { pagequilt_open_with(device, &options, allocator) }
 }
 
-/// Applies `settings` on top of those that the allocator was opened with, so "" undoes an earlier
-/// call. These can change: `slack`, `roundup_power2_divisions`, `garbage_collection_threshold`,
-/// `large_segment_size_mb`, `max_split_size_mb` and `max_non_split_rounding_mb`.
+/// pagequilt_open with defaults that the environment overrides, and a listener for warnings. Null
+/// `options` are the defaults.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn pagequilt_reconfigure(
-    allocator: pagequilt_allocator,
-    settings: *const c_char,
+pub unsafe extern "C" fn pagequilt_open_with(
+    device: *const c_char,
+    options: *const pagequilt_open_options,
+    allocator: Option<&mut MaybeUninit<pagequilt_allocator>>,
 ) -> pagequilt_status {
-    with(allocator, |allocator| {
+    boundary(|| {
+        let allocator = required(allocator, "allocator")?;
         // SAFETY: the caller passes a C string.
-        let settings = required(unsafe { text(settings, "settings") }?, "settings")?;
-        Ok(allocator.reconfigure(settings)?)
+        let choice: DeviceChoice =
+            required(unsafe { text(device, "device") }?, "device")?.parse()?;
+        // SAFETY: the caller passes its struct.
+        let config = unsafe { pagequilt_open_options::read(options)?.config() }?;
+        allocator.write(registry::insert(Allocator::builder().config(config).open(choice)?)?);
+        Ok(())
     })
 }
 

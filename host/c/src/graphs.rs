@@ -4,7 +4,7 @@ use crate::arguments::required;
 use crate::handles::{
     pagequilt_allocator, pagequilt_capture, pagequilt_checkpoint, pagequilt_pool,
 };
-use crate::registry::{fresh_number, with};
+use crate::registry::{ending, fresh_number, with};
 use crate::status::{Failure, pagequilt_status};
 use std::mem::MaybeUninit;
 
@@ -23,6 +23,19 @@ pub extern "C" fn pagequilt_capture_begin(
     })
 }
 
+/// Declares a capture that has no pool of its own, as another library's has. Until it ends, no call
+/// does anything that could break it. Ending or aborting it leaves nothing to release.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagequilt_capture_declare(
+    allocator: pagequilt_allocator,
+    capture: Option<&mut MaybeUninit<pagequilt_capture>>,
+) -> pagequilt_status {
+    with(allocator, |allocator| {
+        required(capture, "capture")?.write(allocator.declare_capture()?.into());
+        Ok(())
+    })
+}
+
 /// Ends a capture that made a graph. The graph has a reference to the pool: release it when the
 /// graph is destroyed.
 #[unsafe(no_mangle)]
@@ -30,7 +43,7 @@ pub extern "C" fn pagequilt_capture_end(
     allocator: pagequilt_allocator,
     capture: pagequilt_capture,
 ) -> pagequilt_status {
-    with(allocator, |allocator| Ok(allocator.end_capture(capture.into())?))
+    ending(allocator, |allocator| Ok(allocator.end_capture(capture.into())?))
 }
 
 /// Ends a capture that failed, and leaves no reference behind.
@@ -39,7 +52,7 @@ pub extern "C" fn pagequilt_capture_abort(
     allocator: pagequilt_allocator,
     capture: pagequilt_capture,
 ) -> pagequilt_status {
-    with(allocator, |allocator| Ok(allocator.abort_capture(capture.into())?))
+    ending(allocator, |allocator| Ok(allocator.abort_capture(capture.into())?))
 }
 
 /// Records which of a pool's blocks are live.
@@ -84,7 +97,7 @@ pub extern "C" fn pagequilt_checkpoint_free(
     allocator: pagequilt_allocator,
     checkpoint: pagequilt_checkpoint,
 ) -> pagequilt_status {
-    with(allocator, |allocator| {
+    ending(allocator, |allocator| {
         allocator.checkpoints.lock().remove(&checkpoint.id).map(drop).ok_or_else(unknown_checkpoint)
     })
 }

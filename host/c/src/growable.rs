@@ -2,7 +2,7 @@
 
 use crate::arguments::{Versioned, array, pointer, read_versioned, required};
 use crate::handles::{pagequilt_allocator, pagequilt_growable, pagequilt_pool, pagequilt_stream};
-use crate::registry::with;
+use crate::registry::{ending, with};
 use crate::status::pagequilt_status;
 use pagequilt_runtime::{GrowableOptions, Tag};
 use std::ffi::c_void;
@@ -124,5 +124,5 @@ pub extern "C" fn pagequilt_growable_free(
     allocator: pagequilt_allocator,
     buffer: pagequilt_growable,
 ) -> pagequilt_status {
-    with(allocator, |allocator| Ok(allocator.free_growable(buffer.into())?))
+    ending(allocator, |allocator| Ok(allocator.free_growable(buffer.into())?))
 }

@@ -1,5 +1,6 @@
 //! Handles: numbers that are checked on every use, in a type each.
 
+use pagequilt_runtime::share::LeaseId;
 use pagequilt_runtime::{CaptureId, GrowableId, PoolId, RouteId, StreamId};
 
 /// An allocator for one device.
@@ -58,6 +59,14 @@ pub struct pagequilt_growable {
     pub id: u64,
 }
 
+/// What keeps a block in place for work that the allocator cannot see.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct pagequilt_lease {
+    /// Opaque.
+    pub id: u64,
+}
+
 macro_rules! stands_for {
     ($($handle:ident $id:ident)*) => {$(
         impl From<$id> for $handle {
@@ -86,4 +95,5 @@ stands_for! {
     pagequilt_route RouteId
     pagequilt_capture CaptureId
     pagequilt_growable GrowableId
+    pagequilt_lease LeaseId
 }

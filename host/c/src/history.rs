@@ -2,8 +2,8 @@
 
 use crate::arguments::{pointer, required};
 use crate::handles::{pagequilt_allocator, pagequilt_stream};
-use crate::registry::with;
-use crate::status::pagequilt_status;
+use crate::registry::{ask, with};
+use crate::status::{boundary, pagequilt_status};
 use pagequilt_runtime::inspect::{Event, EventKind};
 use std::ffi::c_void;
 
@@ -69,7 +69,7 @@ fn describe(event: &Event) -> Option<pagequilt_event> {
     })
 }
 
-/// Starts or stops recording into a ring of the last million events. Starting clears it.
+/// Starts or stops recording into a ring of the last `capacity_history` events. Starting clears it.
 #[unsafe(no_mangle)]
 pub extern "C" fn pagequilt_history_record(
     allocator: pagequilt_allocator,
@@ -88,9 +88,11 @@ pub unsafe extern "C" fn pagequilt_history_drain(
     visit: Option<unsafe extern "C" fn(context: *mut c_void, event: &pagequilt_event)>,
     context: *mut c_void,
 ) -> pagequilt_status {
-    with(allocator, |allocator| {
-        let (visit, mut events) = (required(visit, "visit")?, Vec::new());
-        allocator.drain_history(&mut events);
+    boundary(|| {
+        let mut events = Vec::new();
+        let visit = ask(allocator, |allocator| {
+            required(visit, "visit").inspect(|_| allocator.drain_history(&mut events))
+        })?;
         // SAFETY: the caller gave this function for this context.
         events.iter().filter_map(describe).for_each(|event| unsafe { visit(context, &event) });
         Ok(())

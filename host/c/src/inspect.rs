@@ -2,8 +2,8 @@
 
 use crate::arguments::{self, Versioned, pointer, required, write_versioned};
 use crate::handles::{pagequilt_allocator, pagequilt_pool, pagequilt_stream};
-use crate::registry::with;
-use crate::status::pagequilt_status;
+use crate::registry::{ask, with};
+use crate::status::{boundary, pagequilt_status};
 use pagequilt_runtime::Error;
 use pagequilt_runtime::inspect::{BlockInfo, BlockState};
 use std::ffi::c_void;
@@ -43,6 +43,8 @@ pub struct pagequilt_block_info {
     pub state: u32,
     /// 1 if the region serves requests up to 1 MiB, else 0.
     pub small: u32,
+    /// Numbers the allocator's regions in the order of their creation, from 1.
+    pub region_serial: u64,
 }
 
 // SAFETY: it is `repr(C)`, and its numbers and pointers can have any value.
@@ -69,6 +71,7 @@ impl From<BlockInfo> for pagequilt_block_info {
                 _ => PAGEQUILT_BLOCK_UNMAPPED,
             },
             small: block.small.into(),
+            region_serial: block.region_serial,
         }
     }
 }
@@ -96,9 +99,11 @@ pub unsafe extern "C" fn pagequilt_visit_blocks(
     visit: Option<unsafe extern "C" fn(context: *mut c_void, block: &pagequilt_block_info)>,
     context: *mut c_void,
 ) -> pagequilt_status {
-    with(allocator, |allocator| {
-        let (visit, mut blocks) = (required(visit, "visit")?, Vec::new());
-        allocator.blocks(&mut blocks);
+    boundary(|| {
+        let mut blocks = Vec::new();
+        let visit = ask(allocator, |allocator| {
+            required(visit, "visit").inspect(|_| allocator.blocks(&mut blocks))
+        })?;
         // SAFETY: the caller gave this function for this context.
         blocks.into_iter().for_each(|block: BlockInfo| unsafe { visit(context, &block.into()) });
         Ok(())

@@ -10,6 +10,8 @@ pub mod status;
 
 pub mod handles;
 
+pub mod settings;
+
 pub mod device;
 
 pub mod streams;
@@ -23,6 +25,8 @@ pub mod pools;
 pub mod graphs;
 
 pub mod growable;
+
+pub mod pages;
 
 pub mod reclaim;
 

@@ -3,7 +3,7 @@
 use crate::arguments::{Context, Versioned, check_flags, read_versioned, required, unknown};
 use crate::custom::Callbacks;
 use crate::handles::{pagequilt_allocator, pagequilt_pool, pagequilt_route, pagequilt_stream};
-use crate::registry::with;
+use crate::registry::{ending, with};
 use crate::status::{Outcome, pagequilt_status};
 use pagequilt_runtime::config::Backing;
 use pagequilt_runtime::{Allocator, Contents, PoolId, PoolOptions};
@@ -140,7 +140,7 @@ pub extern "C" fn pagequilt_pool_release(
     allocator: pagequilt_allocator,
     pool: pagequilt_pool,
 ) -> pagequilt_status {
-    with(allocator, |allocator| Ok(allocator.release_pool(pool.into())?))
+    ending(allocator, |allocator| Ok(allocator.release_pool(pool.into())?))
 }
 
 /// Waits for the device, then gives it the pool's pages and keeps their addresses. The contents are
@@ -188,7 +188,7 @@ pub extern "C" fn pagequilt_route_end(
     allocator: pagequilt_allocator,
     route: pagequilt_route,
 ) -> pagequilt_status {
-    with(allocator, |allocator| Ok(allocator.end_route(route.into())?))
+    ending(allocator, |allocator| Ok(allocator.end_route(route.into())?))
 }
 
 /// Lets another GPU of this process read and write a pool's present and future pages.

@@ -1,6 +1,6 @@
 //! Deferred work, trimming and limits.
 
-use crate::arguments::Context;
+use crate::arguments::{Context, pointer};
 use crate::handles::pagequilt_allocator;
 use crate::registry::with;
 use crate::status::pagequilt_status;
@@ -66,6 +66,7 @@ pub extern "C" fn pagequilt_set_limit(
 /// Sets the last resort before a request fails for memory, or removes it if `hook` is null. It gets
 /// the request's size, may free blocks, and returns whether it did. It runs on the requesting
 /// thread, under no lock. A request that is under way may still call the hook that this replaces.
+/// The hook is not called again for a request that it makes itself: that fails if it does not fit.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagequilt_set_reclaim_hook(
     allocator: pagequilt_allocator,
@@ -77,6 +78,27 @@ pub unsafe extern "C" fn pagequilt_set_reclaim_hook(
         allocator.set_reclaim_hook(move |_, bytes| {
             // SAFETY: the caller gave this function for this context.
             hook.is_some_and(|hook| unsafe { hook(context.get(), bytes) })
+        });
+        Ok(())
+    })
+}
+
+/// Sets a hook that hears of a plain or custom segment before it goes back, so that whoever
+/// registered it can let go first; or removes it if `hook` is null. It runs on any thread, under no
+/// lock, and must neither request memory nor begin a capture. Closing the allocator does not call it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagequilt_set_release_hook(
+    allocator: pagequilt_allocator,
+    hook: Option<unsafe extern "C" fn(context: *mut c_void, address: *mut c_void, size: u64)>,
+    context: *mut c_void,
+) -> pagequilt_status {
+    let context = Context::new(context);
+    with(allocator, |allocator| {
+        allocator.set_release_hook(move |at, bytes| {
+            if let Some(hook) = hook {
+                // SAFETY: the caller gave this function for this context.
+                unsafe { hook(context.get(), pointer(at), bytes) }
+            }
         });
         Ok(())
     })

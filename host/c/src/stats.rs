@@ -2,8 +2,8 @@
 
 use crate::arguments::{Versioned, required, write_versioned};
 use crate::handles::{pagequilt_allocator, pagequilt_pool, pagequilt_stream};
-use crate::registry::with;
-use crate::status::pagequilt_status;
+use crate::registry::{ask, with};
+use crate::status::{boundary, pagequilt_status};
 use pagequilt_runtime::inspect::{BySize, Gauge};
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
@@ -171,9 +171,10 @@ pub unsafe extern "C" fn pagequilt_visit_stats(
     visit: Option<unsafe extern "C" fn(context: *mut c_void, name: *const c_char, value: u64)>,
     context: *mut c_void,
 ) -> pagequilt_status {
-    with(allocator, |allocator| {
+    boundary(|| {
+        let stats = ask(allocator, |allocator| Ok(allocator.stats()))?;
         let visit = required(visit, "visit")?;
-        allocator.stats().for_each(|name, value| {
+        stats.for_each(|name, value| {
             // SAFETY: the caller gave this function for this context, and the name outlives it.
             unsafe { visit(context, format!("{name}\0").as_ptr().cast(), value) }
         });

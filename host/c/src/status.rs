@@ -1,5 +1,6 @@
 //! Status codes, their messages, and the boundary that no panic crosses.
 
+use pagequilt_runtime::share::ShareError;
 use pagequilt_runtime::{Error, OpenError};
 use pagequilt_status::*;
 use std::cell::RefCell;
@@ -41,6 +42,10 @@ pub enum pagequilt_status {
     PAGEQUILT_OVERRUN = 13,
     /// A fault in the library itself.
     PAGEQUILT_INTERNAL_ERROR = 14,
+    /// The allocator was opened before this process was forked.
+    PAGEQUILT_FORKED = 15,
+    /// The call cannot be made from inside that callback.
+    PAGEQUILT_IN_CALLBACK = 16,
 }
 
 thread_local! {
@@ -59,6 +64,10 @@ pub extern "C" fn pagequilt_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
+pub(crate) fn c_string(text: impl Display) -> CString {
+    CString::new(text.to_string().replace('\0', " ")).unwrap_or_default()
+}
+
 /// A failure whose message has been stored for this thread.
 #[derive(Debug)]
 pub(crate) struct Failure(pagequilt_status);
@@ -68,7 +77,7 @@ pub(crate) type Outcome<T = ()> = Result<T, Failure>;
 impl Failure {
     #[cold]
     pub(crate) fn new(status: pagequilt_status, message: impl Display) -> Self {
-        let text = CString::new(message.to_string().replace('\0', " ")).unwrap_or_default();
+        let text = c_string(message);
         // A thread that is ending has nowhere to keep it.
         let _ = MESSAGE.try_with(|message| message.replace(text));
         Self(status)
@@ -89,15 +98,18 @@ impl From<Error> for Failure {
             | Error::UnknownPool
             | Error::UnknownRoute
             | Error::UnknownCapture
+            | Error::UnknownLease
             | Error::UnknownGrowable => PAGEQUILT_INVALID_HANDLE,
             Error::AlreadyFree(_)
             | Error::StaleHandle(_)
             | Error::InteriorAddress { .. }
             | Error::ForeignBlock(_)
             | Error::UnknownAddress(_) => PAGEQUILT_INVALID_ADDRESS,
-            Error::Unsupported(_) => PAGEQUILT_UNSUPPORTED,
+            Error::Unsupported(_) | Error::NotExportable => PAGEQUILT_UNSUPPORTED,
             Error::Capturing => PAGEQUILT_CAPTURING,
-            Error::PoolPaused | Error::PoolBusy => PAGEQUILT_POOL_UNAVAILABLE,
+            Error::PoolPaused | Error::PoolBusy | Error::AddressesTaken(_) => {
+                PAGEQUILT_POOL_UNAVAILABLE
+            }
             Error::TableFull(_) => PAGEQUILT_TABLE_FULL,
             Error::Driver(driver) => return driver.into(),
             Error::DeviceLost => PAGEQUILT_DEVICE_LOST,
@@ -128,7 +140,17 @@ impl From<OpenError> for Failure {
         match error {
             OpenError::Allocator(error) => error.into(),
             OpenError::Device(_) => Self::new(PAGEQUILT_NO_DEVICE, error),
+            OpenError::ProcessLimit { .. } => Self::new(PAGEQUILT_TABLE_FULL, error),
             _ => Self::argument(error),
+        }
+    }
+}
+
+impl From<ShareError> for Failure {
+    fn from(error: ShareError) -> Self {
+        match error {
+            ShareError::Allocator(error) => error.into(),
+            _ => Self::new(PAGEQUILT_DRIVER_ERROR, error),
         }
     }
 }

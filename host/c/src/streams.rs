@@ -2,7 +2,7 @@
 
 use crate::arguments::{check_flags, required};
 use crate::handles::{pagequilt_allocator, pagequilt_stream};
-use crate::registry::with;
+use crate::registry::{ending, with};
 use crate::status::{Failure, Outcome, pagequilt_status};
 use pagequilt_runtime::hal::StreamHandle;
 use pagequilt_runtime::{Allocator, Device, Error, StreamId, StreamOptions, TableName};
@@ -131,7 +131,7 @@ pub extern "C" fn pagequilt_stream_retire(
     allocator: pagequilt_allocator,
     stream: pagequilt_stream,
 ) -> pagequilt_status {
-    with(allocator, |allocator| Ok(allocator.retire_stream(stream.into())?))
+    ending(allocator, |allocator| Ok(allocator.retire_stream(stream.into())?))
 }
 
 /// Ends the handle of a stream that its owner may have destroyed already. What it freed since its
@@ -141,5 +141,5 @@ pub extern "C" fn pagequilt_stream_abandon(
     allocator: pagequilt_allocator,
     stream: pagequilt_stream,
 ) -> pagequilt_status {
-    with(allocator, |allocator| Ok(allocator.abandon_stream(stream.into())?))
+    ending(allocator, |allocator| Ok(allocator.abandon_stream(stream.into())?))
 }

@@ -1,7 +1,8 @@
 //! The allocator of a program that has an operating system.
 
-use crate::tables::Anonymous;
-use crate::{Capacity, Config, Device, DeviceChoice, OpenError, Os, config_from_env};
+use crate::{Address, Block, Builder, DeviceChoice, OpenError, Os, Request, Result, StreamId};
+use crate::{callbacks, fork};
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
@@ -9,14 +10,19 @@ use std::sync::Arc;
 ///
 /// It dereferences to [`pagequilt::Allocator`], where most operations are. Dropping it waits for
 /// the device and gives back all its memory, live blocks included.
+///
+/// # After a fork
+///
+/// A forked child cannot use its parent's allocator. There, freeing and dropping succeed and do
+/// nothing, requests fail, and no call waits for a lock or reaches the driver.
 #[derive(Debug)]
 #[repr(transparent)]
-pub struct Allocator(pagequilt::Allocator<Os>);
+pub struct Allocator(ManuallyDrop<pagequilt::Allocator<Os>>);
 
 static_assertions::assert_impl_all!(Allocator: Send, Sync);
 
 impl Allocator {
-    /// Opens a device, with the [settings of the environment](config_from_env).
+    /// Opens a device, with the [settings of the environment](crate::config_from_env).
     ///
     /// ```
     /// use pagequilt_runtime::Allocator;
@@ -49,10 +55,87 @@ impl Allocator {
 
     /// Sets the last resort before a request fails for memory. The hook gets the request's size, may
     /// free blocks, and returns whether it did. It runs on the requesting thread, under no lock.
+    ///
+    /// It is not called again for a request that it makes itself: that one fails if it does not fit.
     pub fn set_reclaim_hook(&self, hook: impl Fn(&Self, u64) -> bool + Send + Sync + 'static) {
         // What the old hook owns may call the allocator as it is dropped, so the lock goes first.
-        let old = self.platform().hook.lock().replace(Arc::new(hook));
+        let old = self.platform().reclaim_hook.lock().replace(Arc::new(hook));
         drop(old);
+    }
+
+    /// Sets a hook that hears a plain or custom segment's address and size before it goes back, so
+    /// that whoever registered it can let go first. It runs under no lock, on any thread, and must
+    /// neither request memory nor begin a capture. It does not run when the allocator is dropped.
+    pub fn set_release_hook(&self, hook: impl Fn(Address, u64) + Send + Sync + 'static) {
+        let old = self.platform().release_hook.lock().replace(Arc::new(hook));
+        drop(old);
+    }
+
+    /// Whether this thread is inside one of the allocator's hooks or custom backings.
+    pub fn is_in_callback(&self) -> bool {
+        callbacks::is_inside(self.0.platform(), |_| true)
+    }
+
+    /// Whether this process is a fork of the one that opened the allocator.
+    #[inline(always)]
+    pub fn is_inherited(&self) -> bool {
+        self.0.platform().birthplace.is_an_ancestor()
+    }
+
+    /// [`pagequilt::Allocator::allocate`].
+    #[inline(always)]
+    pub fn allocate(&self, bytes: u64, stream: StreamId) -> Result<Block> {
+        self.allocate_with(Request::new(bytes, stream))
+    }
+
+    /// [`pagequilt::Allocator::allocate_with`].
+    #[inline(always)]
+    pub fn allocate_with(&self, request: Request) -> Result<Block> {
+        if self.is_inherited() { Err(fork::REFUSAL.into()) } else { self.0.allocate_with(request) }
+    }
+
+    /// [`pagequilt::Allocator::allocate_mut`].
+    #[inline(always)]
+    pub fn allocate_mut(&mut self, bytes: u64, stream: StreamId) -> Result<Block> {
+        if self.is_inherited() {
+            Err(fork::REFUSAL.into())
+        } else {
+            self.0.allocate_mut(bytes, stream)
+        }
+    }
+
+    /// [`pagequilt::Allocator::free`].
+    #[inline]
+    pub fn free(&self, block: Block) -> Result<()> {
+        if self.is_inherited() { Ok(()) } else { self.0.free(block) }
+    }
+
+    /// [`pagequilt::Allocator::free_mut`].
+    #[inline]
+    pub fn free_mut(&mut self, block: Block) -> Result<()> {
+        if self.is_inherited() { Ok(()) } else { self.0.free_mut(block) }
+    }
+
+    /// [`pagequilt::Allocator::free_address`].
+    #[inline]
+    pub fn free_address(&self, address: Address) -> Result<()> {
+        if self.is_inherited() { Ok(()) } else { self.0.free_address(address) }
+    }
+
+    /// [`pagequilt::Allocator::free_on`].
+    pub fn free_on(&self, block: Block, stream: StreamId) -> Result<()> {
+        if self.is_inherited() { Ok(()) } else { self.0.free_on(block, stream) }
+    }
+
+    /// Skips the check for a fork, for the C library, whose handles end at one.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn in_own_process(&self) -> &pagequilt::Allocator<Os> {
+        &self.0
+    }
+
+    pub(crate) fn new(inner: pagequilt::Allocator<Os>) -> Self {
+        Self(ManuallyDrop::new(inner))
     }
 
     pub(crate) fn from_inner(inner: &pagequilt::Allocator<Os>) -> &Self {
@@ -66,7 +149,7 @@ impl Deref for Allocator {
 
     #[inline]
     fn deref(&self) -> &Self::Target {
-        &self.0
+        if self.is_inherited() { fork::inert().unwrap_or(&self.0) } else { &self.0 }
     }
 }
 
@@ -77,52 +160,11 @@ impl DerefMut for Allocator {
     }
 }
 
-/// Sets up an [`Allocator`].
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct Builder {
-    config: Option<Config>,
-    capacity: Option<Capacity>,
-}
-
-impl Builder {
-    /// Uses these settings, and not the environment's.
-    pub fn config(mut self, config: Config) -> Self {
-        self.config = Some(config);
-        self
-    }
-
-    /// Uses tables of this size, and not of [`default_capacity`](Self::default_capacity).
-    pub fn capacity(mut self, capacity: Capacity) -> Self {
-        self.capacity = Some(capacity);
-        self
-    }
-
-    /// Room for four million live blocks, 4,096 streams and pools, and a history of a million
-    /// events. That is about 1 GB of addresses, of which only what is used takes memory.
-    pub fn default_capacity() -> Capacity {
-        let mut capacity = Capacity::for_budget(1 << 40, 1 << 22, 4096);
-        (capacity.regions, capacity.holds) = (1 << 18, 1 << 22);
-        (capacity.pools, capacity.free_lists) = (4096, 1 << 15);
-        (capacity.imports, capacity.history) = (1 << 20, 1 << 20);
-        capacity
-    }
-
-    /// Opens a device, and an allocator on it.
-    pub fn open(self, choice: DeviceChoice) -> Result<Allocator, OpenError> {
-        self.build(Device::open(choice)?)
-    }
-
-    /// Makes an allocator for a device that is already open.
-    pub fn build(self, device: impl Into<Device>) -> Result<Allocator, OpenError> {
-        self.build_on(device.into())
-    }
-
-    /// Not generic, so that it is compiled here and not in every caller's crate.
-    fn build_on(self, device: Device) -> Result<Allocator, OpenError> {
-        let config = self.config.map_or_else(|| config_from_env().map(|env| env.config), Ok)?;
-        let capacity = self.capacity.unwrap_or_else(Self::default_capacity);
-        let platform = Os::new(device);
-        Ok(Allocator(pagequilt::Allocator::new(platform, &config, &capacity, Anonymous)?))
+impl Drop for Allocator {
+    fn drop(&mut self) {
+        if !self.is_inherited() {
+            // SAFETY: it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.0) }
+        }
     }
 }

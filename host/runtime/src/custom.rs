@@ -1,5 +1,6 @@
 //! Pools whose memory comes from the program's own functions.
 
+use crate::callbacks::{self, Callback};
 use crate::config::Backing;
 use crate::hal::{self, DriverError, ErrorKind, StreamHandle};
 use crate::{Address, Allocator, PoolId, PoolOptions, Result};
@@ -8,7 +9,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 /// The program's own source of segments, which a pool caches, splits and merges. Neither function
-/// runs under a lock of the allocator.
+/// runs under a lock of the allocator. A request from `allocate` that needs another segment of the
+/// same pool fails.
 ///
 /// The device's HAL did not hand this memory out, so its [`Transfer`](hal::Transfer) refuses it.
 pub trait CustomBacking: Send + Sync + 'static {
@@ -102,11 +104,14 @@ impl Allocator {
                 .insert(*last_key, Entry { backing: Arc::new(backing), pool: None, segments: 0 });
             (*last_key, ended)
         };
-        drop(ended);
+        callbacks::run(self.platform(), Callback::DropBacking, || drop(ended));
         let pool = self.create_pool(options.backing(Backing::Custom(key)));
         let entry = backings.lock().1.remove(&key);
-        if let (Ok(pool), Some(entry)) = (&pool, entry) {
-            backings.lock().1.insert(key, Entry { pool: Some(*pool), ..entry });
+        match (&pool, entry) {
+            (Ok(pool), Some(entry)) => {
+                backings.lock().1.insert(key, Entry { pool: Some(*pool), ..entry });
+            }
+            (_, unused) => callbacks::run(self.platform(), Callback::DropBacking, || drop(unused)),
         }
         pool
     }

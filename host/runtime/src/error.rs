@@ -1,3 +1,4 @@
+use pagequilt::Bytes;
 use pagequilt::config::ConfigError;
 
 /// Why a device or an allocator could not be opened.
@@ -22,4 +23,20 @@ pub enum OpenError {
     /// The settings do not suit the device, or there is no room for the tables.
     #[error(transparent)]
     Allocator(#[from] pagequilt::Error),
+    /// A limit on the process leaves no room for the tables.
+    #[error(
+        "the allocator's tables need {needed} of addresses, and `{command}` allows the whole \
+         process {allowed}: raise that limit, or use the settings {smaller_tables}"
+    )]
+    #[non_exhaustive]
+    ProcessLimit {
+        /// The size of the tables. They take memory only as they are used.
+        needed: Bytes,
+        /// The shell's command that sets the limit.
+        command: &'static str,
+        /// The limit.
+        allowed: Bytes,
+        /// Settings for tables that take at most a quarter of it.
+        smaller_tables: String,
+    },
 }

@@ -16,24 +16,30 @@
 
 mod allocator;
 pub mod buffer;
+mod builder;
+mod callbacks;
 mod choice;
 mod custom;
 mod device;
 mod environment;
 mod error;
+mod fork;
 mod platform;
+mod pytorch_settings;
 pub mod save;
 #[cfg(target_os = "linux")]
 pub mod share;
 mod tables;
 
-pub use allocator::{Allocator, Builder};
+pub use allocator::Allocator;
+pub use builder::Builder;
 pub use choice::DeviceChoice;
 pub use custom::CustomBacking;
 pub use device::Device;
 pub use environment::{EnvConfig, config_from_env};
 pub use error::OpenError;
 pub use platform::Os;
+pub use pytorch_settings::PytorchSettings;
 
 pub use pagequilt::{
     Address, Block, Bytes, Capacity, CaptureId, Config, Contents, Error, Feature, GIB, GrowableId,

@@ -1,6 +1,8 @@
 //! The platform of a program that has an operating system.
 
+use crate::callbacks::{self, Callback};
 use crate::custom::Backings;
+use crate::fork::Birthplace;
 use crate::tables::Anonymous;
 use crate::{Address, Allocator, Device, hal};
 use pagequilt::Platform;
@@ -9,18 +11,27 @@ use parking_lot::Mutex;
 use std::fmt;
 use std::sync::Arc;
 
-pub(crate) type Hook = Arc<dyn Fn(&Allocator, u64) -> bool + Send + Sync>;
+type ReclaimHook = Arc<dyn Fn(&Allocator, u64) -> bool + Send + Sync>;
+type ReleaseHook = Arc<dyn Fn(Address, u64) + Send + Sync>;
 
 /// The [`Platform`] of an [`Allocator`]: its device, its locks, and tables in anonymous memory.
 pub struct Os {
     device: Device,
-    pub(crate) hook: Mutex<Option<Hook>>,
+    pub(crate) birthplace: Birthplace,
+    pub(crate) reclaim_hook: Mutex<Option<ReclaimHook>>,
+    pub(crate) release_hook: Mutex<Option<ReleaseHook>>,
     pub(crate) backings: Backings,
 }
 
 impl Os {
     pub(crate) fn new(device: Device) -> Self {
-        Self { device, hook: Mutex::default(), backings: Backings::default() }
+        Self {
+            device,
+            birthplace: Birthplace::here(),
+            reclaim_hook: Mutex::default(),
+            release_hook: Mutex::default(),
+            backings: Backings::default(),
+        }
     }
 }
 
@@ -45,8 +56,13 @@ impl Platform for Os {
     }
 
     fn reclaim(&self, allocator: &pagequilt::Allocator<Self>, bytes: u64) -> bool {
-        let hook = self.hook.lock().clone();
-        hook.is_some_and(|hook| hook(Allocator::from_inner(allocator), bytes))
+        if callbacks::is_inside(self, |callback| callback == Callback::Reclaim) {
+            return false;
+        }
+        let Some(hook) = self.reclaim_hook.lock().clone() else { return false };
+        callbacks::run(self, Callback::Reclaim, move || {
+            hook(Allocator::from_inner(allocator), bytes)
+        })
     }
 
     fn allocate_custom(
@@ -55,11 +71,21 @@ impl Platform for Os {
         bytes: u64,
         stream: Option<hal::StreamHandle>,
     ) -> hal::Result<Address> {
-        self.backings.allocate(key, bytes, stream)
+        let taking = Callback::TakeSegment(key);
+        if callbacks::is_inside(self, |callback| callback == taking) {
+            let call = "a custom backing's request to its own pool";
+            return Err(hal::DriverError::new(hal::ErrorKind::InvalidArgument, call, 0));
+        }
+        callbacks::run(self, taking, || self.backings.allocate(key, bytes, stream))
+    }
+
+    fn releasing_segment(&self, at: Address, bytes: u64) {
+        let Some(hook) = self.release_hook.lock().clone() else { return };
+        callbacks::run(self, Callback::ReleaseSegment, move || hook(at, bytes));
     }
 
     fn free_custom(&self, key: u64, at: Address, bytes: u64) {
-        self.backings.free(key, at, bytes);
+        callbacks::run(self, Callback::ReleaseSegment, || self.backings.free(key, at, bytes));
     }
 }
 

@@ -1,5 +1,6 @@
 //! Tables in anonymous memory, which the operating system zeroes and commits as it is touched.
 
+use crate::{Bytes, Capacity, Error, OpenError, TableName};
 use memmap2::{MmapMut, MmapOptions};
 use pagequilt::platform::{Slot, Storage};
 use std::marker::PhantomData;
@@ -46,4 +47,47 @@ impl<T: Slot> DerefMut for Table<T> {
         // SAFETY: as for `deref`, and `&mut self` makes this the only reference.
         unsafe { std::slice::from_raw_parts_mut(self.memory.as_mut_ptr().cast(), self.len) }
     }
+}
+
+/// Why there was no room for tables of this capacity.
+pub(crate) fn explain_no_room(capacity: &Capacity) -> OpenError {
+    let Some((allowed, command)) = tightest_limit() else {
+        return Error::TableFull(TableName::Storage).into();
+    };
+    let mut smaller = *capacity;
+    while smaller.metadata_bytes() as u64 > allowed / 4 && smaller.blocks > 1 {
+        large_tables(&mut smaller).into_iter().for_each(|(_, slots)| *slots = slots.div_ceil(2));
+    }
+    let settings =
+        large_tables(&mut smaller).map(|(name, slots)| format!("capacity_{name}:{slots}"));
+    OpenError::ProcessLimit {
+        needed: Bytes(capacity.metadata_bytes() as u64),
+        command,
+        allowed: Bytes(allowed),
+        smaller_tables: settings.join(","),
+    }
+}
+
+fn large_tables(capacity: &mut Capacity) -> [(&'static str, &mut u32); 6] {
+    [
+        ("blocks", &mut capacity.blocks),
+        ("mappings", &mut capacity.mappings),
+        ("free_lists", &mut capacity.free_lists),
+        ("holds", &mut capacity.holds),
+        ("imports", &mut capacity.imports),
+        ("history", &mut capacity.history),
+    ]
+}
+
+/// Of the two limits that count anonymous mappings, touched or not.
+#[cfg(target_os = "linux")]
+fn tightest_limit() -> Option<(u64, &'static str)> {
+    use rustix::process::{Resource, getrlimit};
+    let limits = [(Resource::As, "ulimit -v"), (Resource::Data, "ulimit -d")];
+    limits.into_iter().filter_map(|(limit, name)| Some((getrlimit(limit).current?, name))).min()
+}
+
+#[cfg(not(target_os = "linux"))]
+fn tightest_limit() -> Option<(u64, &'static str)> {
+    None
 }

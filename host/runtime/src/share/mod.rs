@@ -27,6 +27,7 @@
 //!
 //! Both run over Unix sockets, or over any other [`Transport`].
 
+mod descriptors;
 mod error;
 mod exporter;
 mod group;
@@ -59,10 +60,8 @@ pub mod wire {
     pub use super::socket::{Listener, Socket};
 }
 
-use crate::Allocator;
-use crate::hal::OsHandle;
+use descriptors::{map_page, open_page};
 use std::hash::{BuildHasher, RandomState};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::LazyLock;
 use wire::{Listener, Message, Socket};
 
@@ -80,17 +79,4 @@ type Result<T> = std::result::Result<T, ShareError>;
 fn process_number() -> u64 {
     static KEYS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
     KEYS.hash_one(std::process::id())
-}
-
-fn open_page(allocator: &Allocator, lease: LeaseId, page: u64) -> Result<OwnedFd> {
-    let descriptor = allocator.export_page(lease, page)?;
-    // SAFETY: the device has just opened the descriptor, and leaves it to its caller.
-    let descriptor = unsafe { OwnedFd::from_raw_fd(descriptor.0) };
-    // A child that inherited it would keep the page's memory.
-    rustix::io::fcntl_setfd(&descriptor, rustix::io::FdFlags::CLOEXEC).map_err(error::os)?;
-    Ok(descriptor)
-}
-
-fn map_page(allocator: &Allocator, import: ImportId, page: u64, from: &OwnedFd) -> Result<()> {
-    Ok(allocator.import_page(import, page, OsHandle(from.as_raw_fd()))?)
 }
