@@ -5,7 +5,7 @@
 //! explore ops|faults FILE…               inputs that a fuzzer saved
 //! ```
 
-use pagequilt_model::{Faults, Program};
+use pagequilt_model::{Program, inputs};
 use std::collections::BTreeMap;
 use std::process::ExitCode;
 use std::sync::Mutex;
@@ -20,19 +20,7 @@ fn describe(program: &Program) -> Option<String> {
 
 fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let (faults, inputs) = match arguments.split_first() {
-        Some((target, inputs)) if target == "ops" => (Faults::Off, inputs),
-        Some((target, inputs)) if target == "faults" => (Faults::On, inputs),
-        _ => return Err("usage: explore ops|faults (FIRST_SEED COUNT | FILE…)".into()),
-    };
-    let numbers: Result<Vec<u64>, _> = inputs.iter().map(|input| input.parse()).collect();
-    let programs: Box<dyn Iterator<Item = Program>> =
-        if let Ok(&[first, count]) = numbers.as_deref() {
-            Box::new((first..first + count).map(|seed| Program::from_seed(seed, faults)))
-        } else {
-            let files = inputs.iter().map(std::fs::read).collect::<Result<Vec<_>, _>>()?;
-            Box::new(files.into_iter().map(|bytes| Program::from_bytes(&bytes, faults)))
-        };
+    let programs = inputs::programs(&arguments)?;
     std::panic::set_hook(Box::new(|panic| {
         if let (Ok(mut place), Some(location)) = (PLACE.lock(), panic.location()) {
             *place = location.to_string();
@@ -40,7 +28,7 @@ fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
     }));
 
     let (mut operations, mut failures) = (0, BTreeMap::<String, u64>::new());
-    for program in programs {
+    for (name, program) in programs {
         operations += program.ops.len();
         let Some(failure) = describe(&program) else { continue };
         let (place, why) = failure.split_once(": ").unwrap_or_default();
@@ -50,7 +38,7 @@ fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
         *count += 1;
         if *count == 1 {
             let shrunk = program.shrunk();
-            println!("{:.600}\n{shrunk}", describe(&shrunk).unwrap_or(failure));
+            println!("{name}: {:.600}\n{shrunk}", describe(&shrunk).unwrap_or(failure));
         }
     }
     failures.iter().for_each(|(kind, count)| println!("{count} × {kind}"));

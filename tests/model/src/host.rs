@@ -1,5 +1,6 @@
 //! The platform: tables on the heap, a reclaim hook, and a custom backing that keeps a ledger.
 
+use crate::Setup;
 use crate::locks::{self, Watched};
 use crate::shadow::Shadow;
 use pagequilt::hal::{self, Device, DriverError, ErrorKind, StreamHandle};
@@ -11,6 +12,11 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 pub(crate) type Allocator = pagequilt::Allocator<Host>;
+
+/// Every allocator that a program runs on is made here.
+pub(crate) fn open(around: Rc<Surroundings>, setup: &Setup) -> pagequilt::Result<Allocator> {
+    Allocator::new(Host(around), &setup.config, &setup.capacity(), OnHeap)
+}
 
 pub(crate) struct OnHeap;
 

@@ -12,6 +12,8 @@
 
 mod audit;
 mod host;
+pub mod inputs;
+mod journal;
 mod locks;
 mod model;
 mod op;
@@ -22,6 +24,7 @@ mod refusal;
 mod setup;
 mod shadow;
 
+pub use journal::Entry;
 pub use op::*;
 pub use program::{Faults, Program};
 pub use setup::{Setup, Tables};

@@ -1,6 +1,7 @@
 //! The interpreter: it makes each call, and knows which errors the circumstances excuse.
 
-use crate::host::{Allocator, Host, OnHeap, Surroundings};
+use crate::host::{self, Allocator, Surroundings};
+use crate::journal::{self, Entry};
 use crate::locks::{self, Intruder};
 use crate::ops::{Ended, Import, Partner};
 use crate::shadow::{Kind, Shadow};
@@ -60,6 +61,7 @@ impl Model {
         locks::start_call(Vec::new());
         let [device, second] = setup.devices();
         device.set_hook(|call| {
+            journal::note(|| Entry::Call(call));
             if call == Call::RecordFence {
                 locks::note_fence();
             }
@@ -78,7 +80,7 @@ impl Model {
         let scale = [setup.total_bytes, config.large_page_size, config.quantum];
         let around = Rc::new(Surroundings::new(&device, Shadow::new(&device, scale)));
         let Config { backing, guard, shareable, .. } = *config;
-        let made = Allocator::new(Host(around.clone()), &setup.config, &setup.capacity(), OnHeap);
+        let made = host::open(around.clone(), &setup);
         let kind = Kind::of(if guard { None } else { Some(backing) }, &device, &setup.config);
         let kind = kind.filter(|kind| !shareable || kind.can_share(&device));
         let allocator = match made {
@@ -242,6 +244,11 @@ impl Model {
     /// Whether the last call ran with nothing that could excuse it for doing less than it should.
     pub(crate) fn undisturbed(&self) -> bool {
         !self.faulted && !self.intruded && !self.device.is_lost()
+    }
+
+    /// Whether the last call can be held to finding all the memory that there was.
+    pub(crate) fn had_to_be_thrifty(&self) -> bool {
+        self.setup.judges_policy && self.undisturbed()
     }
 
     /// Whether the allocator was free to wait for all work that it knows of.

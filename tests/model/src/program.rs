@@ -1,5 +1,6 @@
 //! Programs: drawing one from bytes or from a seed, running it, and shrinking one that fails.
 
+use crate::journal::{self, Entry};
 use crate::model::Model;
 use crate::{Op, Setup};
 use arbitrary::{Result, Unstructured};
@@ -86,11 +87,18 @@ impl Program {
     /// Walks all the books only once in `every` operations, which is much faster.
     pub(crate) fn run_auditing(&self, every: usize) -> usize {
         let Some(mut model) = Model::new(&self.setup) else { return 0 };
-        for (left, &op) in (0..self.ops.len()).rev().zip(&self.ops) {
-            model.step(op, left % every == 0);
+        for (index, &op) in self.ops.iter().enumerate() {
+            journal::note(|| Entry::Op(index));
+            model.step(op, (self.ops.len() - 1 - index).is_multiple_of(every));
+            journal::note(|| Entry::holdings_of(&model.device));
         }
         model.finish(self.abrupt);
         self.ops.len()
+    }
+
+    /// [Runs](Self::run) it, and returns every address and driver call. They are the same each time.
+    pub fn journal(&self) -> Vec<Entry> {
+        journal::keep(|| _ = self.run_auditing(usize::MAX))
     }
 
     /// What [`run`](Self::run) panics with, if it does.

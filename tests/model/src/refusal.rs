@@ -101,7 +101,7 @@ impl Model {
     /// `needed` is what would surely do, if it could be taken from the device.
     pub(crate) fn judge_shortage(&self, report: &OutOfMemory, needed: u64, pool: Place) {
         assert!(report.to_string().starts_with("out of memory"));
-        if !self.undisturbed() || !self.could_wait() {
+        if !self.had_to_be_thrifty() || !self.could_wait() {
             return;
         }
         let reserved = self.allocator.stats().reserved_bytes.all.current;
@@ -122,7 +122,7 @@ impl Model {
             Kind::Segments => self.setup.config.max_split_size == u64::MAX && !slot.unsplit,
             _ => false,
         };
-        if !splits || slot.graph || !self.undisturbed() || !self.could_wait() {
+        if !splits || slot.graph || !self.had_to_be_thrifty() || !self.could_wait() {
             return;
         }
         let listing = self.listing_with_loans_live();

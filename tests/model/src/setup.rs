@@ -42,6 +42,8 @@ pub struct Setup {
     pub tables: Tables,
     /// The allocator's settings.
     pub config: Config,
+    /// Whether wasting memory is a failure too. Any policy must pass without this.
+    pub judges_policy: bool,
 }
 
 impl Default for Setup {
@@ -58,6 +60,7 @@ impl Default for Setup {
             ranks: false,
             tables: Tables::Roomy,
             config,
+            judges_policy: true,
         }
     }
 }
@@ -102,6 +105,7 @@ impl<'a> Arbitrary<'a> for Setup {
             ranks: mostly(u, 3, false, &[true])?,
             tables: if mostly(u, 3, false, &[true])? { u.arbitrary()? } else { Tables::Roomy },
             config,
+            ..Self::default()
         })
     }
 }

@@ -2,6 +2,7 @@
 
 use crate::Size;
 use crate::host::Allocator;
+use crate::journal::{self, Entry};
 use pagequilt::hal::{self, GraphHandle, Probe, StreamHandle, Streams, Transfer};
 use pagequilt::inspect::BlockInfo;
 use pagequilt::share::{Layout, LeaseId};
@@ -269,6 +270,7 @@ impl Shadow {
         sealed: bool,
     ) {
         let (address, len) = (block.address(), block.size());
+        journal::note(|| Entry::Block(address, len));
         self.assert_vacant(address, len);
         assert!(address.0.is_multiple_of(self.scale[2]), "{address} is not on a quantum");
         assert!(!self.pools[pool].paused, "a paused pool served a request");

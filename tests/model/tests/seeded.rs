@@ -2,7 +2,7 @@
 
 use pagequilt::config::CrossStream;
 use pagequilt_hal_mock::Profile;
-use pagequilt_model::{Faults, Intrusion, Op, Program, Setup, Tables};
+use pagequilt_model::{Entry, Faults, Intrusion, Op, Program, Setup, Tables};
 use std::ops::Range;
 
 fn run(seeds: Range<u64>, faults: Faults, adjust: impl Fn(&mut Program)) {
@@ -63,4 +63,15 @@ fn a_free_just_after_a_fence_is_not_covered_by_it() {
         let racing = |(&op, block)| [Op::Meanwhile { spell: 0, does: Intrusion::Free(block) }, op];
         program.ops = program.ops.iter().zip(0..=u8::MAX).flat_map(racing).collect();
     });
+}
+
+#[test]
+fn a_program_gets_the_same_addresses_and_driver_calls_each_time() {
+    let mut blocks = 0;
+    for seed in 6000..6020 {
+        let [first, second] = [(); 2].map(|()| Program::from_seed(seed, Faults::On).journal());
+        assert_eq!(first, second, "seed {seed}");
+        blocks += first.iter().filter(|entry| matches!(entry, Entry::Block(..))).count();
+    }
+    assert!(blocks > 200, "the journals list only {blocks} blocks");
 }

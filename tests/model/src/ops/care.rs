@@ -115,7 +115,7 @@ impl Model {
     fn promises_hits(&self, kind: Kind) -> bool {
         let splits = kind == Kind::Paged || self.setup.config.max_split_size == u64::MAX;
         let caches = matches!(kind, Kind::Paged | Kind::Segments | Kind::Arena);
-        let alone = self.undisturbed() && !self.expects_intruders();
+        let alone = self.had_to_be_thrifty() && !self.expects_intruders();
         caches && splits && alone && self.setup.tables == Tables::Roomy
     }
 

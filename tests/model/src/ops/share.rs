@@ -1,6 +1,6 @@
 //! Leases, peer access, and exports and imports in both directions with a second device.
 
-use crate::host::{Allocator, Host, OnHeap, Surroundings};
+use crate::host::{self, Allocator, Surroundings};
 use crate::model::Model;
 use crate::shadow::{Data, Loan, Place, Shadow, pick};
 use crate::{Pinning, Setup, ShareOp, Size, Source, Tables};
@@ -45,9 +45,9 @@ impl Partner {
         if let Some((base, bytes)) = device.arena() {
             config.backing = Backing::Arena { base, bytes };
         }
-        let host = Host(Rc::new(Surroundings::new(device, Shadow::new(device, [1; 3]))));
-        let capacity = Setup { tables: Tables::Roomy, ..setup.clone() }.capacity();
-        let allocator = Allocator::new(host, &config, &capacity, OnHeap).expect("it is valid");
+        let around = Rc::new(Surroundings::new(device, Shadow::new(device, [1; 3])));
+        let setup = Setup { tables: Tables::Roomy, config, ..setup.clone() };
+        let allocator = host::open(around, &setup).expect("it is valid");
         let id = allocator.create_stream().expect("the device works");
         let stream = (id, allocator.stream_handle(id).expect("it is registered"));
         Self { allocator: ManuallyDrop::new(allocator), stream }
