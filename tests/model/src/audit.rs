@@ -240,7 +240,7 @@ impl Model {
             .streams
             .iter()
             .map(|it| it.handle)
-            .chain([self.replays, self.default_stream])
+            .chain([self.shadow.unseen, self.default_stream])
         {
             let _ = device.release_stream(stream);
         }

@@ -11,6 +11,7 @@
 //! - a driver call, a wait or a hook where none is allowed, or a call that does not end.
 
 mod audit;
+mod draw;
 mod host;
 pub mod inputs;
 mod journal;
@@ -23,6 +24,7 @@ mod program;
 mod refusal;
 mod setup;
 mod shadow;
+mod undeclared;
 
 pub use journal::Entry;
 pub use op::*;

@@ -23,6 +23,9 @@ const MAPPING_CALLS: [Call; 7] = [
     Call::Unreserve,
 ];
 
+/// How many of the mock's calls [`Calls::One`] counts round.
+pub(crate) const FIRST_CALLS: usize = 47;
+
 pub(crate) struct Model {
     /// Never dropped by a panic, since a second one would hide the first.
     pub(crate) allocator: ManuallyDrop<Rc<Allocator>>,
@@ -36,8 +39,6 @@ pub(crate) struct Model {
     pub(crate) ended: Ended,
     /// The ranges that were given to pools as arenas.
     pub(crate) arenas: Vec<(Address, u64)>,
-    /// Replays run here, on a stream that the allocator never sees.
-    pub(crate) replays: StreamHandle,
     /// Some drivers wait for this one whenever they map or unmap.
     pub(crate) default_stream: StreamHandle,
     pub(crate) limit: u64,
@@ -88,13 +89,14 @@ impl Model {
             Err(Error::Unsupported(_)) if kind.is_none() => return None,
             made => made.expect("the settings are valid"),
         };
+        let mut shadow = Shadow::new(&device, scale);
+        shadow.unseen = device.create_stream().ok()?;
         let mut model = Self {
             limit: allocator.stats().limit,
             allocator: ManuallyDrop::new(Rc::new(allocator)),
-            shadow: Shadow::new(&device, scale),
+            shadow,
             ended: Ended::default(),
             arenas: device.arena().into_iter().collect(),
-            replays: device.create_stream().ok()?,
             default_stream: device.default_stream(),
             around,
             device,
@@ -129,6 +131,11 @@ impl Model {
             Op::Use { block, stream } => {
                 let answer = self.shadow.use_any(&self.allocator, block, stream);
                 self.accept(answer);
+            }
+            Op::UseUndeclared { block, reader } => {
+                if self.setup.undeclared_uses {
+                    self.shadow.use_undeclared(block, reader);
+                }
             }
             Op::Advance { stream, steps } => self.advance(stream, steps),
             Op::Stream(op) => self.stream_op(op),
@@ -206,7 +213,8 @@ impl Model {
             let (nth, only) = match failure.of {
                 Calls::Any => (nth(24), None),
                 Calls::Mapping(call) => (nth(4), Some(MAPPING_CALLS[usize::from(call) % 7])),
-                Calls::One(call) => (nth(2), Some(Call::ALL[usize::from(call) % Call::ALL.len()])),
+                Calls::One(call) => (nth(2), Some(Call::ALL[usize::from(call) % FIRST_CALLS])),
+                Calls::Named(call) => (nth(2), Some(call)),
             };
             let fault = if failure.repeats { Fault::from_nth(nth) } else { Fault::nth(nth) };
             let fault = only.map_or(fault, |call| fault.of(call));

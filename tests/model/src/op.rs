@@ -1,8 +1,12 @@
 //! The operations. A `u8` that names a stream, block, pool, route, graph or buffer counts round
 //! those that exist, so that every list of operations is a valid program.
+//!
+//! A variant that `arbitrary` skips is drawn only by inputs whose header asks for it. A new one must
+//! be, or every saved input would stand for another program.
 #![allow(missing_docs, reason = "most variants are named after the call that they make")]
 
 use arbitrary::Arbitrary;
+use pagequilt_hal_mock::Call;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
@@ -25,6 +29,12 @@ pub enum Op {
     Use {
         block: u8,
         stream: u8,
+    },
+    /// Another stream reads the block, now and at its free, and the allocator is not told. Only with
+    /// [`undeclared_uses`](crate::Setup::undeclared_uses). One `reader` in four is unregistered.
+    UseUndeclared {
+        block: u8,
+        reader: u8,
     },
     /// The device runs some of a stream's queued work.
     Advance {
@@ -195,6 +205,11 @@ pub enum GrowableOp {
         stream: u8,
     },
     Free(u8),
+    #[arbitrary(skip)]
+    UseUndeclared {
+        buffer: u8,
+        reader: u8,
+    },
 }
 
 /// The *partner* is an allocator on a second device.
@@ -281,6 +296,8 @@ pub enum Calls {
     Mapping(u8),
     /// One of all the calls.
     One(u8),
+    #[arbitrary(skip)]
+    Named(Call),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Arbitrary)]

@@ -1,13 +1,10 @@
-//! Programs: drawing one from bytes or from a seed, running it, and shrinking one that fails.
+//! Programs: running one, and shrinking one that fails.
 
+use crate::draw::{self, HEADER_BYTES};
 use crate::journal::{self, Entry};
 use crate::model::Model;
 use crate::{Op, Setup};
-use arbitrary::{Result, Unstructured};
 use std::panic;
-
-/// Keeps a program quick, and within the roomy tables.
-const MOST_OPS: usize = 400;
 
 /// Whether driver calls may fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,47 +26,15 @@ pub struct Program {
     pub abrupt: bool,
 }
 
-/// `families` leaves some kinds of operation out, so that the rest reach deeper states.
-fn draw(u: &mut Unstructured<'_>, families: u16, faults: Faults) -> Result<Option<Op>> {
-    let has = |family: u8| families >> family & 1 == 1;
-    Ok(Some(match u.arbitrary::<u8>()? % 72 {
-        0..10 => Op::Allocate { stream: u.arbitrary()?, size: u.arbitrary()? },
-        10..17 => {
-            let (stream, size, options) = u.arbitrary()?;
-            Op::AllocateWith { stream, size, options }
-        }
-        17 => Op::Burst(u.arbitrary()?),
-        18..30 => Op::Free { block: u.arbitrary()?, by: u.arbitrary()? },
-        30..33 => Op::Advance { stream: u.arbitrary()?, steps: u.arbitrary()? },
-        33..36 if has(0) => Op::Use { block: u.arbitrary()?, stream: u.arbitrary()? },
-        36..38 if has(1) => Op::Stream(u.arbitrary()?),
-        38..41 if has(2) => Op::Care(u.arbitrary()?),
-        41..46 if has(3) => Op::Pool(u.arbitrary()?),
-        46..51 if has(4) => Op::Graph(u.arbitrary()?),
-        51..56 if has(5) => Op::Growable(u.arbitrary()?),
-        56 if has(6) => Op::Misuse(u.arbitrary()?),
-        57..60 if has(7) => Op::Meanwhile { spell: u.arbitrary()?, does: u.arbitrary()? },
-        60..68 if has(8) => Op::Share(u.arbitrary()?),
-        68.. if faults == Faults::On => Op::Fail(u.arbitrary()?),
-        _ => return Ok(None),
-    }))
-}
-
 impl Program {
     /// The program that any bytes stand for.
     pub fn from_bytes(bytes: &[u8], faults: Faults) -> Self {
-        let u = &mut Unstructured::new(bytes);
-        let (setup, abrupt, families) = u.arbitrary().unwrap_or_default();
-        let mut ops = Vec::new();
-        while !u.is_empty() && ops.len() < MOST_OPS {
-            ops.extend(draw(u, families, faults).ok().flatten());
-        }
-        Self { setup, ops, abrupt }
+        draw::program(bytes, faults)
     }
 
     /// A random program of about a hundred operations.
     pub fn from_seed(seed: u64, faults: Faults) -> Self {
-        let mut bytes = [0; 1024];
+        let mut bytes = [0; HEADER_BYTES + 1024];
         fastrand::Rng::with_seed(seed).fill(&mut bytes);
         Self::from_bytes(&bytes, faults)
     }
@@ -126,6 +91,7 @@ impl Program {
                     self.keep_if_failing(|program| program.setup.$($field).+ = usual.$($field).+);
                 )*};
             }
+            reset!(undeclared_uses, config.device_fence);
             reset!(profile, lag, address_seed, scarce_addresses, tables, total_bytes, granularity);
             reset!(config.backing, config.cross_stream, config.limit, config.slack, config.quantum);
             reset!(ranks, config.shareable, config.double_map, config.guard, config.max_split_size);
@@ -144,7 +110,8 @@ impl Program {
     fn keep_if_failing(&mut self, change: impl FnOnce(&mut Self)) {
         let mut changed = self.clone();
         change(&mut changed);
-        let valid = changed.setup.config.validate().is_ok();
+        let legal = changed.setup.is_legal() || !self.setup.is_legal();
+        let valid = legal && changed.setup.config.validate().is_ok();
         if changed != *self && valid && changed.failure().is_some() {
             *self = changed;
         }

@@ -5,6 +5,9 @@ use pagequilt::config::{Backing, CrossStream, Limit};
 use pagequilt::{Capacity, Config, KIB, MIB};
 use pagequilt_hal_mock::{Lag, MockDevice, Profile};
 
+/// How many of the mock's profiles the body of an input chooses from. Its header has the rest.
+const FIRST_PROFILES: usize = 10;
+
 /// Which tables are small enough to fill.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Arbitrary)]
 #[allow(missing_docs, reason = "each names a table, and gives its size")]
@@ -42,6 +45,8 @@ pub struct Setup {
     pub tables: Tables,
     /// The allocator's settings.
     pub config: Config,
+    /// Whether the program follows PyTorch's rule, which only `all_finished` allows.
+    pub undeclared_uses: bool,
     /// Whether wasting memory is a failure too. Any policy must pass without this.
     pub judges_policy: bool,
 }
@@ -60,6 +65,7 @@ impl Default for Setup {
             ranks: false,
             tables: Tables::Roomy,
             config,
+            undeclared_uses: false,
             judges_policy: true,
         }
     }
@@ -72,7 +78,7 @@ fn mostly<T: Copy>(u: &mut Unstructured<'_>, odds: u8, usual: T, others: &[T]) -
 
 impl<'a> Arbitrary<'a> for Setup {
     fn arbitrary(u: &mut Unstructured<'a>) -> Result<Self> {
-        let profile = mostly(u, 2, Profile::Cuda, Profile::ALL)?;
+        let profile = mostly(u, 2, Profile::Cuda, &Profile::ALL[..FIRST_PROFILES])?;
         let granularity = mostly(u, 2, 2 * MIB, &[128 * KIB, 512 * KIB])?;
         let mut config = Config::default();
         config.small_page_size = granularity << u.int_in_range(0..=1)?;
@@ -111,6 +117,23 @@ impl<'a> Arbitrary<'a> for Setup {
 }
 
 impl Setup {
+    /// Applies the settings in an input's header, a byte or two each. Zeroes change nothing.
+    pub(crate) fn amend(&mut self, header: &mut Unstructured<'_>) -> Result<()> {
+        let [_, fence] = header.arbitrary::<[u8; 2]>()?;
+        self.config.device_fence = fence % 4 != 3;
+        Ok(())
+    }
+
+    /// Lets the program use memory on other streams without saying so, in the mode that allows it.
+    pub fn follow_pytorchs_rule(&mut self) {
+        (self.undeclared_uses, self.config.cross_stream) = (true, CrossStream::AllFinished);
+    }
+
+    /// Whether the settings allow all that the program may do.
+    pub(crate) fn is_legal(&self) -> bool {
+        !self.undeclared_uses || self.config.cross_stream == CrossStream::AllFinished
+    }
+
     pub(crate) fn devices(&self) -> [MockDevice; 2] {
         let settings = MockDevice::builder(self.profile)
             .total_bytes(self.total_bytes)

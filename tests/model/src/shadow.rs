@@ -3,6 +3,7 @@
 use crate::Size;
 use crate::host::Allocator;
 use crate::journal::{self, Entry};
+use crate::undeclared::{Reader, Straggler};
 use pagequilt::hal::{self, GraphHandle, Probe, StreamHandle, Streams, Transfer};
 use pagequilt::inspect::BlockInfo;
 use pagequilt::share::{Layout, LeaseId};
@@ -61,8 +62,17 @@ pub(crate) struct Data {
     pub(crate) stream: Place,
     /// The other streams that were recorded.
     pub(crate) readers: Vec<Place>,
+    /// Those that were not.
+    pub(crate) undeclared: Vec<Reader>,
     /// What it holds, if that is known.
     pub(crate) word: Option<u32>,
+}
+
+impl Data {
+    /// With unknown contents and no readers.
+    pub(crate) fn new(address: Address, len: u64, pool: Place, stream: Place) -> Self {
+        Self { address, len, pool, stream, readers: Vec::new(), undeclared: Vec::new(), word: None }
+    }
 }
 
 pub(crate) struct Live {
@@ -105,10 +115,13 @@ pub(crate) struct Capture {
 }
 
 pub(crate) struct Shadow {
-    device: MockDevice,
+    pub(crate) device: MockDevice,
     /// The device's memory, the large page and the quantum, which sizes are relative to.
     scale: [u64; 3],
     pub(crate) streams: Vec<Stream>,
+    /// A stream that the allocator never sees. Replays run here.
+    pub(crate) unseen: StreamHandle,
+    pub(crate) stragglers: Vec<Straggler>,
     pub(crate) pools: Vec<Pool>,
     pub(crate) blocks: Vec<Live>,
     pub(crate) buffers: Vec<Buffer>,
@@ -136,6 +149,8 @@ impl Shadow {
             device: device.clone(),
             scale,
             streams: Vec::new(),
+            unseen: StreamHandle(0),
+            stragglers: Vec::new(),
             pools: Vec::new(),
             blocks: Vec::new(),
             buffers: Vec::new(),
@@ -229,7 +244,15 @@ impl Shadow {
     /// Makes later work on `waiter` wait for the work queued on `stream` so far.
     pub(crate) fn order(&mut self, waiter: StreamHandle, stream: Place) -> hal::Result<()> {
         self.streams[stream].awaited = true;
-        let fence = self.device.record_fence(self.streams[stream].handle)?;
+        self.order_handles(waiter, self.streams[stream].handle)
+    }
+
+    pub(crate) fn order_handles(
+        &self,
+        waiter: StreamHandle,
+        first: StreamHandle,
+    ) -> hal::Result<()> {
+        let fence = self.device.record_fence(first)?;
         let ordered = self.device.wait_on_device(waiter, fence);
         self.device.release_fence(fence);
         ordered
@@ -240,6 +263,7 @@ impl Shadow {
         let Some(word) = data.word.filter(|_| !self.pools[data.pool].paused) else { return };
         let streams = data.readers.iter().chain([&data.stream]);
         streams.filter(|&&on| self.is_open(on)).for_each(|&on| self.check(on, data, word));
+        self.read_undeclared(data, word);
     }
 
     /// Orders `stream` after the filling of a range by `owner`. Returns whether it may now read.
@@ -278,10 +302,11 @@ impl Shadow {
         // Replays write wherever they like in a graph's pool, so only they work there.
         let captures = self.is_capturing(stream) && self.capture_pool() == Some(pool);
         let runs = self.is_open(stream) && !self.pools[pool].graph;
-        let filled = (captures || runs) && self.fill(stream, address, len, word);
+        let may_write = captures || (runs && self.await_stragglers(stream, pool));
+        let filled = may_write && self.fill(stream, address, len, word);
         self.pools[pool].workers.extend(runs.then_some(stream));
         let (word, captured) = (Some(word).filter(|_| filled && runs), Some(word));
-        let data = Data { address, len, pool, stream, readers: Vec::new(), word };
+        let data = Data { word, ..Data::new(address, len, pool, stream) };
         let captured = captured.filter(|_| filled && captures);
         self.blocks.push(Live { data, handle: Some(block), tag, sealed, captured });
     }
@@ -290,6 +315,7 @@ impl Shadow {
     pub(crate) fn dismiss(&mut self, block: Place) -> Live {
         let live = self.blocks.remove(block);
         self.read(&live.data);
+        self.leave_behind(live.data.stream, live.data.pool, &live.data.undeclared);
         if let Some(word) = live.captured {
             self.check(live.data.stream, &live.data, word);
         }

@@ -51,7 +51,7 @@ impl Model {
         assert!(!blocked || (wait == Wait::Anything && at_limit), "the thread waited");
         let stalled = now.on_default_stream < before.on_default_stream;
         assert!(!stalled || wait == Wait::Anything, "the thread stalled in the driver");
-        let may_wait = mode == CrossStream::Wait || (mode == CrossStream::Finished && at_limit);
+        let may_wait = mode == CrossStream::Wait || (mode != CrossStream::Never && at_limit);
         assert!(may_wait || now.device_waits == before.device_waits, "the stream waited");
         assert!(now.untouchable >= before.untouchable, "a stream was waited for against its wish");
     }

@@ -112,8 +112,8 @@ impl Model {
             return;
         }
         // Its addresses may have been those of blocks from before the pool's first capture.
-        if workers.into_iter().all(|worker| self.shadow.order(self.replays, worker).is_ok()) {
-            let _ = self.device.launch(graph, self.replays);
+        if workers.into_iter().all(|worker| self.shadow.order(self.shadow.unseen, worker).is_ok()) {
+            let _ = self.device.launch(graph, self.shadow.unseen);
         }
     }
 
@@ -156,8 +156,7 @@ impl Model {
             }
             self.shadow.assert_vacant(address, len);
             let stream = self.shadow.streams.iter().position(|it| Some(it.id) == info.stream);
-            let (stream, readers) = (stream.unwrap_or(0), Vec::new());
-            let data = Data { address, len, pool, stream, readers, word: None };
+            let data = Data::new(address, len, pool, stream.unwrap_or(0));
             self.shadow.blocks.push(Live {
                 data,
                 handle: None,

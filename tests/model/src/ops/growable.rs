@@ -23,9 +23,13 @@ impl Model {
             }
             GrowableOp::Shrink { buffer, len } => self.shrink(nth(buffer), len),
             GrowableOp::Use { buffer, stream } => self.use_buffer(nth(buffer), stream),
+            GrowableOp::UseUndeclared { buffer, reader } => {
+                self.use_undeclared(nth(buffer), reader)
+            }
             GrowableOp::Free(buffer) => {
                 let Buffer { id, data, .. } = self.shadow.buffers.remove(nth(buffer));
                 self.shadow.read(&data);
+                self.shadow.leave_behind(data.stream, data.pool, &data.undeclared);
                 self.call(|allocator| allocator.free_growable(id)).expect("the buffer exists");
                 self.ended.buffer = Some(id);
             }
@@ -50,7 +54,7 @@ impl Model {
         let address = self.allocator.growable_span(id).expect("the buffer exists").address();
         self.shadow.assert_vacant(address, max);
         self.ended.buffer_regions.push(address);
-        let data = Data { address, len: 0, pool, stream, readers: Vec::new(), word: None };
+        let data = Data::new(address, 0, pool, stream);
         self.shadow.buffers.push(Buffer { data, id, max, page_size, filled: 0 });
     }
 
@@ -94,13 +98,17 @@ impl Model {
         if len > filled {
             let at = pagequilt::Address(data.address.0 + filled);
             word = word.filter(|&word| {
-                shadow.is_open(stream) && shadow.fill(stream, at, len - filled, word)
+                shadow.is_open(stream)
+                    && shadow.await_stragglers(stream, pool)
+                    && shadow.fill(stream, at, len - filled, word)
             });
             shadow.pools[pool].workers.insert(stream);
             // A reader is ordered after each fill before it reads that far.
             let mut readers = std::mem::take(&mut shadow.buffers[place].data.readers);
             readers.retain(|&reader| shadow.join_readers(stream, pool, reader));
             shadow.buffers[place].data.readers = readers;
+            let undeclared = std::mem::take(&mut shadow.buffers[place].data.undeclared);
+            shadow.leave_behind(stream, pool, &undeclared);
         }
         let buffer = &mut shadow.buffers[place];
         (buffer.data.word, buffer.filled) = (word, filled.max(len));
@@ -111,6 +119,9 @@ impl Model {
         let len = if share < 32 { 0 } else { self.length(place, share) };
         let id = self.shadow.buffers[place].id;
         self.shadow.read(&self.shadow.buffers[place].data);
+        let data = &self.shadow.buffers[place].data;
+        let (owner, pool, undeclared) = (data.stream, data.pool, data.undeclared.clone());
+        self.shadow.leave_behind(owner, pool, &undeclared);
         let answer = self.call(|allocator| allocator.shrink(id, len));
         if self.accept(answer).is_some() {
             let buffer = &mut self.shadow.buffers[place];
@@ -119,6 +130,16 @@ impl Model {
             if buffer.data.len == 0 {
                 buffer.data.readers.clear();
             }
+        }
+    }
+
+    /// It lasts until the buffer next grows.
+    fn use_undeclared(&mut self, place: Place, reader: u8) {
+        let Data { stream: owner, pool, .. } = self.shadow.buffers[place].data;
+        if self.setup.undeclared_uses {
+            let reader = self.shadow.join_undeclared(owner, pool, reader);
+            self.shadow.buffers[place].data.undeclared.extend(reader);
+            self.shadow.read(&self.shadow.buffers[place].data);
         }
     }
 

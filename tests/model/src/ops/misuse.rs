@@ -83,6 +83,7 @@ impl Model {
     fn data(&self, nth: u8) -> Option<Data> {
         Some(Data {
             readers: Vec::new(),
+            undeclared: Vec::new(),
             ..self.shadow.blocks[self.shadow.unsealed_block(nth)?].data
         })
     }

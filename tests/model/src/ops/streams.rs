@@ -11,8 +11,9 @@ const MOST_STREAMS: usize = 10;
 
 impl Model {
     pub(crate) fn advance(&mut self, nth: u8, steps: u8) {
-        let streams = self.shadow.streams.iter().map(|stream| stream.handle).chain([self.replays]);
-        let stream = streams.cycle().nth(nth.into()).unwrap_or(self.replays);
+        let streams =
+            self.shadow.streams.iter().map(|stream| stream.handle).chain([self.shadow.unseen]);
+        let stream = streams.cycle().nth(nth.into()).unwrap_or(self.shadow.unseen);
         self.device.advance(stream, if steps < 128 { usize::from(steps % 8) } else { usize::MAX });
     }
 
