@@ -37,12 +37,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 const AUDIT_EVERY: usize = 32;
 
 /// Runs the program that the bytes stand for. A fuzzer counts only inputs, so this prints a line
-/// for each million operations.
+/// for each hundred thousand operations. One that makes no call on the allocator, such as a free
+/// when nothing is live, does not count, and one that makes many counts once.
 pub fn fuzz(bytes: &[u8], faults: Faults) {
     static OPERATIONS: AtomicU64 = AtomicU64::new(0);
-    let count = Program::from_bytes(bytes, faults).run_auditing(AUDIT_EVERY) as u64;
+    let count = Program::from_bytes(bytes, faults).run_auditing(AUDIT_EVERY).unwrap_or(0) as u64;
     let total = OPERATIONS.fetch_add(count, Ordering::Relaxed) + count;
-    if total % 1_000_000 < count {
+    if total % 100_000 < count {
         eprintln!("operations: {total}");
     }
 }

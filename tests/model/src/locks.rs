@@ -15,6 +15,7 @@ thread_local! {
     static FAST_HELD: Cell<bool> = const { Cell::new(false) };
     static SLOW_HELD: Cell<bool> = const { Cell::new(false) };
     static SPELLS: Cell<u32> = const { Cell::new(0) };
+    static REACHED: Cell<bool> = const { Cell::new(false) };
     static INTRUDERS: RefCell<Vec<(u32, Intruder)>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -45,7 +46,13 @@ pub(crate) fn end_call() -> usize {
     INTRUDERS.take().len()
 }
 
+/// Whether the fast lock has been taken since this was last asked.
+pub(crate) fn was_taken() -> bool {
+    REACHED.take()
+}
+
 fn before_spell() {
+    REACHED.set(true);
     let spell = SPELLS.replace(SPELLS.get() + 1);
     assert!(spell < MOST_SPELLS, "the call does not end");
     let due = INTRUDERS.with_borrow_mut(|waiting| {

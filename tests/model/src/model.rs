@@ -44,6 +44,8 @@ pub(crate) struct Model {
     pub(crate) limit: u64,
     pub(crate) floor: u64,
     pub(crate) recording: bool,
+    /// The operations so far that called the allocator.
+    pub(crate) effective_ops: usize,
     /// Whether the allocator has said that the device is lost.
     pub(crate) lost: bool,
     pub(crate) failures: Vec<Failure>,
@@ -106,6 +108,7 @@ impl Model {
             setup,
             floor: 0,
             recording: false,
+            effective_ops: 0,
             lost: false,
             failures: Vec::new(),
             intrusions: Vec::new(),
@@ -121,6 +124,7 @@ impl Model {
 
     pub(crate) fn step(&mut self, op: Op, walk_books: bool) {
         let before = self.holdings();
+        locks::was_taken();
         match op {
             Op::Allocate { stream, size } => self.allocate(stream, size, Options::default()),
             Op::AllocateWith { stream, size, options } => {
@@ -148,6 +152,7 @@ impl Model {
             Op::Meanwhile { spell, does } => return self.intrusions.push((spell, does)),
             Op::Fail(failure) => return self.failures.push(failure),
         }
+        self.effective_ops += usize::from(locks::was_taken());
         // First, since statistics may never end on books that are corrupt.
         if walk_books {
             self.audit_books();

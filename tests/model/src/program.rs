@@ -46,19 +46,21 @@ impl Program {
     ///
     /// If the allocator does anything wrong.
     pub fn run(&self) -> usize {
-        self.run_auditing(1)
+        self.run_auditing(1).map_or(0, |_| self.ops.len())
     }
 
-    /// Walks all the books only once in `every` operations, which is much faster.
-    pub(crate) fn run_auditing(&self, every: usize) -> usize {
-        let Some(mut model) = Model::new(&self.setup) else { return 0 };
+    /// Walks all the books only once in `every` operations, which is much faster. Returns how many
+    /// operations called the allocator, or `None` if there could be no allocator.
+    pub(crate) fn run_auditing(&self, every: usize) -> Option<usize> {
+        let mut model = Model::new(&self.setup)?;
         for (index, &op) in self.ops.iter().enumerate() {
             journal::note(|| Entry::Op(index));
             model.step(op, (self.ops.len() - 1 - index).is_multiple_of(every));
             journal::note(|| Entry::holdings_of(&model.device));
         }
+        let effective_ops = model.effective_ops;
         model.finish(self.abrupt);
-        self.ops.len()
+        Some(effective_ops)
     }
 
     /// [Runs](Self::run) it, and returns every address and driver call. They are the same each time.
