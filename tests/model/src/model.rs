@@ -84,6 +84,7 @@ impl Model {
         let around = Rc::new(Surroundings::new(&device, Shadow::new(&device, scale)));
         let Config { backing, guard, shareable, .. } = *config;
         let made = host::open(around.clone(), &setup);
+        let backing = if shareable && backing == Backing::Auto { Backing::Paged } else { backing };
         let kind = Kind::of(if guard { None } else { Some(backing) }, &device, &setup.config);
         let kind = kind.filter(|kind| !shareable || kind.can_share(&device));
         let allocator = match made {

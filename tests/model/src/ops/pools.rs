@@ -5,7 +5,7 @@ use crate::model::Model;
 use crate::shadow::{Kind, Place, Pool, pick};
 use crate::{Pinning, PoolOp, Source};
 use pagequilt::config::Backing;
-use pagequilt::hal::Device;
+use pagequilt::hal::{Device, Quirks};
 use pagequilt::inspect::BlockState;
 use pagequilt::{Config, Contents, Error, Feature, PoolId, PoolOptions, Result};
 use pagequilt_hal_mock::{Call, MockDevice};
@@ -31,9 +31,11 @@ impl Kind {
     ) -> Option<Self> {
         let (maps, allocates) =
             (device.virtual_memory().is_some(), device.plain_memory().is_some());
+        let avoids_pages = config.backing == Backing::Plain
+            || device.quirks().contains(Quirks::MAPPINGS_LOSE_WRITES);
         match backing {
             None => maps.then_some(Self::Guarded),
-            Some(Backing::Auto) if maps && config.backing != Backing::Plain => Some(Self::Paged),
+            Some(Backing::Auto) if maps && !avoids_pages => Some(Self::Paged),
             Some(Backing::Auto | Backing::Plain) => allocates.then_some(Self::Segments),
             Some(Backing::Paged) => maps.then_some(Self::Paged),
             Some(Backing::Dedicated) => maps.then_some(Self::Dedicated),
