@@ -70,6 +70,7 @@ fn extra(
             let calls = [&[Call::FencePassed], &Call::ALL[FIRST_CALLS..]].concat();
             Op::Fail(Failure { of: Calls::Named(*u.choose(&calls)?), ..u.arbitrary()? })
         }
+        30..32 if has(4) => Op::ExportPageAt { block: u.arbitrary()?, share: u.arbitrary()? },
         _ => return Ok(None),
     }))
 }

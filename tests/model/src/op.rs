@@ -47,6 +47,11 @@ pub enum Op {
     Graph(GraphOp),
     Growable(GrowableOp),
     Share(ShareOp),
+    /// Exports the page under the byte that is so many 255ths into a block.
+    ExportPageAt {
+        block: u8,
+        share: u8,
+    },
     Misuse(Misuse),
     /// Another thread gets in before the next call takes the fast lock for the `spell`-th time.
     Meanwhile {

@@ -93,7 +93,7 @@ impl Program {
                     self.keep_if_failing(|program| program.setup.$($field).+ = usual.$($field).+);
                 )*};
             }
-            reset!(undeclared_uses, config.device_fence);
+            reset!(undeclared_uses, config.device_fence, config.exportable);
             reset!(profile, lag, address_seed, scarce_addresses, tables, total_bytes, granularity);
             reset!(config.backing, config.cross_stream, config.limit, config.slack, config.quantum);
             reset!(ranks, config.shareable, config.double_map, config.guard, config.max_split_size);

@@ -1,7 +1,7 @@
 //! The device, the settings and the tables that a program runs on.
 
 use arbitrary::{Arbitrary, Result, Unstructured};
-use pagequilt::config::{Backing, CrossStream, Limit};
+use pagequilt::config::{Backing, CrossStream, Exportable, Limit};
 use pagequilt::{Capacity, Config, KIB, MIB};
 use pagequilt_hal_mock::{Lag, MockDevice, Profile};
 
@@ -119,8 +119,10 @@ impl<'a> Arbitrary<'a> for Setup {
 impl Setup {
     /// Applies the settings in an input's header, a byte or two each. Zeroes change nothing.
     pub(crate) fn amend(&mut self, header: &mut Unstructured<'_>) -> Result<()> {
-        let [_, fence] = header.arbitrary::<[u8; 2]>()?;
+        let [_, fence, _, exportable] = header.arbitrary::<[u8; 4]>()?;
         self.config.device_fence = fence % 4 != 3;
+        self.config.exportable =
+            [Exportable::No, Exportable::Auto, Exportable::Yes][usize::from(exportable % 3)];
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod care;
+mod export;
 mod graphs;
 mod growable;
 mod misuse;

@@ -31,8 +31,8 @@ pub(crate) struct Import {
     reader: Option<Place>,
 }
 
-fn close(descriptor: OsHandle) {
-    // SAFETY: `export_page` opened it for its caller, and nothing else names it.
+pub(super) fn close(descriptor: OsHandle) {
+    // SAFETY: the allocator opened it for its caller, and nothing else names it.
     drop(unsafe { OwnedFd::from_raw_fd(descriptor.0) });
 }
 
