@@ -79,6 +79,7 @@ impl Model {
         self.audit_statistics(&self.allocator.stats(), &listing);
         self.audit_pools(&listing);
         self.audit_unshared_regions(&listing);
+        self.audit_segments(&listing);
         if let Some(partner) = &self.partner {
             partner.check();
             self.audit_peer_access();
@@ -168,6 +169,21 @@ impl Model {
             }
             if pool.unsplit && pool.kind == Kind::Segments && !buffer {
                 assert!(live <= 1, "blocks share an unsplit segment: {region:#?}");
+            }
+        }
+    }
+
+    /// Plays a library that registers each segment, and lets go only when it is told to.
+    fn audit_segments(&self, listing: &[BlockInfo]) {
+        let mut registered = self.around.registered.borrow_mut();
+        for (serial, at) in registered.iter() {
+            let stays = listing.iter().any(|it| (it.region_serial, it.region) == (*serial, *at));
+            assert!(stays, "nobody was told that the segment at {at} went back");
+        }
+        for block in listing.iter().filter(|block| block.state == BlockState::Live) {
+            if self.shadow.pools[self.place_of(block)].kind == Kind::Segments {
+                let at = registered.entry(block.region_serial).or_insert(block.region);
+                assert_eq!(*at, block.region, "two segments have one serial");
             }
         }
     }

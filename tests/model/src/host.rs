@@ -41,6 +41,8 @@ pub(crate) struct Surroundings {
     /// Segments that came back while the device could not take them.
     pub(crate) undelivered: RefCell<Vec<(Address, u64)>>,
     pub(crate) capturing: Cell<bool>,
+    /// The segments that the model has seen, by serial, until it hears that they are going back.
+    pub(crate) registered: RefCell<BTreeMap<u64, Address>>,
 }
 
 impl Surroundings {
@@ -53,6 +55,7 @@ impl Surroundings {
             segments: RefCell::default(),
             undelivered: RefCell::default(),
             capturing: Cell::default(),
+            registered: RefCell::default(),
         }
     }
 
@@ -86,6 +89,13 @@ impl Platform for Host {
         let Some(left) = self.0.hook_frees.get().checked_sub(1) else { return false };
         self.0.hook_frees.set(left);
         self.0.shadow.borrow_mut().free_any(allocator, left)
+    }
+
+    fn releasing_segment(&self, at: Address, bytes: u64) {
+        assert_unlocked();
+        assert!(self.0.device.owns(at), "the segment at {at} has gone back already");
+        let within = at.0..at.0 + bytes;
+        self.0.registered.borrow_mut().retain(|_, start| !within.contains(&start.0));
     }
 
     fn allocate_custom(
