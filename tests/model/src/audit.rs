@@ -80,6 +80,7 @@ impl Model {
         self.audit_pools(&listing);
         self.audit_unshared_regions(&listing);
         self.audit_segments(&listing);
+        self.audit_suspensions();
         if let Some(partner) = &self.partner {
             partner.check();
             self.audit_peer_access();
@@ -173,6 +174,14 @@ impl Model {
         }
     }
 
+    /// A declared capture stops other allocators' device-wide fences too, and only while it lasts.
+    fn audit_suspensions(&self) {
+        let declared = self.shadow.capture.is_some_and(|capture| capture.id.is_some());
+        let expected = u64::from(declared) + u64::from(self.fences_suspended);
+        let expected = if self.device.device_fences().is_some() { expected } else { 0 };
+        assert_eq!(self.device.fence_suspensions(), expected, "device-wide fences are suspended");
+    }
+
     /// Plays a library that registers each segment, and lets go only when it is told to.
     fn audit_segments(&self, listing: &[BlockInfo]) {
         let mut registered = self.around.registered.borrow_mut();
@@ -233,6 +242,7 @@ impl Model {
 
     pub(crate) fn finish(mut self, abrupt: bool) {
         self.end_capture(true);
+        self.suspend_fences(false);
         if !abrupt {
             self.tidy_up();
         }

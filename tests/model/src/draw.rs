@@ -5,7 +5,7 @@
 //! model takes a byte or a bit that is spare there, so that saved inputs keep their meaning.
 
 use crate::model::FIRST_CALLS;
-use crate::{Calls, Failure, Faults, GrowableOp, Op, Program, Setup};
+use crate::{Calls, CareOp, Failure, Faults, GraphOp, GrowableOp, Op, Program, Setup};
 use arbitrary::{Result, Unstructured};
 use pagequilt_hal_mock::Call;
 
@@ -71,6 +71,8 @@ fn extra(
             Op::Fail(Failure { of: Calls::Named(*u.choose(&calls)?), ..u.arbitrary()? })
         }
         30..32 if has(4) => Op::ExportPageAt { block: u.arbitrary()?, share: u.arbitrary()? },
+        32 if has(5) => Op::Care(CareOp::SuspendFences(u.ratio(1, 3)?)),
+        33 if has(6) => Op::Graph(GraphOp::BeginWithoutPool(u.arbitrary()?)),
         _ => return Ok(None),
     }))
 }

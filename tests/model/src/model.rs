@@ -44,6 +44,7 @@ pub(crate) struct Model {
     pub(crate) limit: u64,
     pub(crate) floor: u64,
     pub(crate) recording: bool,
+    pub(crate) fences_suspended: bool,
     /// The operations so far that called the allocator.
     pub(crate) effective_ops: usize,
     /// Whether the allocator has said that the device is lost.
@@ -65,7 +66,7 @@ impl Model {
         let [device, second] = setup.devices();
         device.set_hook(|call| {
             journal::note(|| Entry::Call(call));
-            if call == Call::RecordFence {
+            if matches!(call, Call::RecordFence | Call::RecordDeviceFence) {
                 locks::note_fence();
             }
             assert!(!locks::fast_is_held(), "{call} was called under the fast lock");
@@ -109,6 +110,7 @@ impl Model {
             setup,
             floor: 0,
             recording: false,
+            fences_suspended: false,
             effective_ops: 0,
             lost: false,
             failures: Vec::new(),
@@ -282,7 +284,7 @@ impl Model {
         self.lost |= error == Error::DeviceLost;
         let excused = match &error {
             Error::DeviceLost => self.device.is_lost(),
-            Error::Driver(error) if error.call() == "reserve" && self.setup.scarce_addresses => {
+            Error::Driver(error) if error.call() == "reserve" && self.setup.lacks_addresses() => {
                 true
             }
             // An import that gave up on a page says so again, if a capture hid the device's loss.

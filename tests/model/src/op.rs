@@ -134,6 +134,9 @@ pub enum CareOp {
     TakeAvailable(u8),
     /// Each of the low bits adds one setting.
     Reconfigure(u8),
+    /// Another allocator of the process suspends device-wide fences, or resumes them.
+    #[arbitrary(skip)]
+    SuspendFences(bool),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Arbitrary)]
@@ -182,6 +185,9 @@ pub enum GraphOp {
     Destroy(u8),
     Checkpoint(u8),
     Restore(u8),
+    /// A capture that is declared with no pool.
+    #[arbitrary(skip)]
+    BeginWithoutPool(u8),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Arbitrary)]

@@ -94,6 +94,7 @@ impl Program {
                 )*};
             }
             reset!(undeclared_uses, config.device_fence, config.exportable);
+            reset!(address_space, integrated);
             reset!(profile, lag, address_seed, scarce_addresses, tables, total_bytes, granularity);
             reset!(config.backing, config.cross_stream, config.limit, config.slack, config.quantum);
             reset!(ranks, config.shareable, config.double_map, config.guard, config.max_split_size);

@@ -39,6 +39,10 @@ pub struct Setup {
     pub address_seed: u64,
     /// Whether the device refuses reservations larger than its memory.
     pub scarce_addresses: bool,
+    /// All the addresses that the process has, if they are few.
+    pub address_space: Option<u64>,
+    /// Whether the device's memory is the host's.
+    pub integrated: bool,
     /// Whether the second device is this GPU as another process sees it, and not a peer.
     pub ranks: bool,
     /// The tables' sizes.
@@ -62,6 +66,8 @@ impl Default for Setup {
             granularity: 2 * MIB,
             address_seed: 0,
             scarce_addresses: false,
+            address_space: None,
+            integrated: false,
             ranks: false,
             tables: Tables::Roomy,
             config,
@@ -119,10 +125,19 @@ impl<'a> Arbitrary<'a> for Setup {
 impl Setup {
     /// Applies the settings in an input's header, a byte or two each. Zeroes change nothing.
     pub(crate) fn amend(&mut self, header: &mut Unstructured<'_>) -> Result<()> {
-        let [_, fence, _, exportable] = header.arbitrary::<[u8; 4]>()?;
+        let [mode, fence, _, exportable] = header.arbitrary::<[u8; 4]>()?;
+        if mode % 2 == 1 {
+            self.follow_pytorchs_rule();
+        }
         self.config.device_fence = fence % 4 != 3;
         self.config.exportable =
             [Exportable::No, Exportable::Auto, Exportable::Yes][usize::from(exportable % 3)];
+        let [profile, addresses, integrated] = header.arbitrary::<[u8; 3]>()?;
+        let newer = Profile::ALL.get(FIRST_PROFILES + usize::from(!profile % 16));
+        self.profile = newer.copied().unwrap_or(self.profile);
+        let devices = [3, 10, 40][usize::from(addresses / 8 % 3)];
+        self.address_space = (addresses % 8 == 7).then_some(devices * self.total_bytes);
+        self.integrated = integrated % 16 == 15;
         Ok(())
     }
 
@@ -142,9 +157,22 @@ impl Setup {
             .granularity(self.granularity)
             .address_seed(self.address_seed)
             .largest_reservation(if self.scarce_addresses { self.total_bytes } else { u64::MAX })
+            .integrated(self.integrated)
             .lag(self.lag);
+        let settings = self.address_space.map_or(settings, |bytes| settings.address_space(bytes));
         let devices = if self.ranks { settings.build_ranks(2) } else { settings.build_peers(2) };
         devices.try_into().expect("two were built")
+    }
+
+    /// Whether the device may refuse a reservation that the allocator has every right to ask for.
+    pub(crate) fn lacks_addresses(&self) -> bool {
+        self.scarce_addresses || self.address_space.is_some()
+    }
+
+    /// The limit that is in force when `bytes` is asked for.
+    pub(crate) fn effective_limit(&self, bytes: u64) -> u64 {
+        let headroom = (self.total_bytes as f64 * 0.1) as u64;
+        if self.integrated { bytes.min(self.total_bytes - headroom) } else { bytes }
     }
 
     pub(crate) fn capacity(&self) -> Capacity {

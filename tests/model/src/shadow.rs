@@ -111,7 +111,8 @@ pub(crate) struct Loan {
 pub(crate) struct Capture {
     pub(crate) stream: Place,
     /// `None` if the allocator was not told.
-    pub(crate) declared: Option<(CaptureId, Place)>,
+    pub(crate) id: Option<CaptureId>,
+    pub(crate) pool: Option<Place>,
 }
 
 pub(crate) struct Shadow {
@@ -210,7 +211,7 @@ impl Shadow {
     }
 
     pub(crate) fn capture_pool(&self) -> Option<Place> {
-        Some(self.capture?.declared?.1)
+        self.capture?.pool
     }
 
     pub(crate) fn is_capturing(&self, stream: Place) -> bool {

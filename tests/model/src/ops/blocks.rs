@@ -1,10 +1,10 @@
 //! Allocating and freeing.
 
 use crate::model::Model;
-use crate::shadow::{Kind, Place};
+use crate::shadow::{Kind, Place, Stream};
 use crate::{FreeBy, Options, Patience, Size, Tables};
 use pagequilt::config::CrossStream;
-use pagequilt::hal::Probe;
+use pagequilt::hal::{Device, Probe};
 use pagequilt::inspect::{BlockState, EventKind};
 use pagequilt::{Address, Block, Error, Request, Result, Tag, Wait};
 use pagequilt_hal_mock::Call;
@@ -40,6 +40,17 @@ impl Model {
         }
     }
 
+    /// A table may be full of what only the whole device can vouch for. And where the device has no
+    /// fence for that, a wait is the only way to get back what streams out of reach have left.
+    fn may_wait_short_of_the_limit(&self) -> bool {
+        let config = &self.setup.config;
+        let all_finished = config.cross_stream == CrossStream::AllFinished;
+        let out_of_reach = |stream: &Stream| stream.foreign || (all_finished && stream.retired);
+        let stands_in_for_fence = config.device_fence && self.device.device_fences().is_none();
+        (all_finished && self.setup.tables != Tables::Roomy)
+            || (stands_in_for_fence && self.shadow.streams.iter().any(out_of_reach))
+    }
+
     fn judge_effort(&self, before: &Effort, wait: Wait) {
         if self.intruded {
             return;
@@ -48,7 +59,8 @@ impl Model {
         let at_limit = now.retries > before.retries;
         assert!(wait > Wait::CachedOnly || now.calls == before.calls, "a hit called the driver");
         let blocked = (now.host_waits, now.hook_calls) != (before.host_waits, before.hook_calls);
-        assert!(!blocked || (wait == Wait::Anything && at_limit), "the thread waited");
+        let had_cause = at_limit || self.may_wait_short_of_the_limit();
+        assert!(!blocked || (wait == Wait::Anything && had_cause), "the thread waited");
         let stalled = now.on_default_stream < before.on_default_stream;
         assert!(!stalled || wait == Wait::Anything, "the thread stalled in the driver");
         let may_wait = mode == CrossStream::Wait || (mode != CrossStream::Never && at_limit);

@@ -4,6 +4,7 @@ use crate::model::Model;
 use crate::shadow::Kind;
 use crate::{CareOp, Tables};
 use pagequilt::config::Limit;
+use pagequilt::hal::Device;
 use pagequilt::{Error, Feature, Wait};
 
 impl Model {
@@ -23,7 +24,7 @@ impl Model {
             CareOp::Limit(share) => {
                 let limit = self.shadow.share(share);
                 let answer = self.call(|allocator| allocator.set_limit(Limit::Bytes(limit)));
-                self.limit = limit;
+                self.limit = self.setup.effective_limit(limit);
                 self.accept(answer);
                 assert_eq!(self.allocator.config().limit, Limit::Bytes(limit));
             }
@@ -53,6 +54,16 @@ impl Model {
             }
             CareOp::TakeAvailable(stream) => self.take_available(stream),
             CareOp::Reconfigure(bits) => self.reconfigure(bits),
+            CareOp::SuspendFences(suspend) => self.suspend_fences(suspend),
+        }
+    }
+
+    pub(crate) fn suspend_fences(&mut self, suspend: bool) {
+        let Some(fences) = self.device.device_fences() else { return };
+        match (std::mem::replace(&mut self.fences_suspended, suspend), suspend) {
+            (false, true) => fences.suspend_device_fences(),
+            (true, false) => fences.resume_device_fences(),
+            _ => {}
         }
     }
 

@@ -1,16 +1,17 @@
 //! Captures and replays on the mock, and checkpoints.
 
+use crate::host::Allocator;
 use crate::model::Model;
 use crate::shadow::{Capture, Data, Kind, Live, Place, pick};
 use crate::{GraphOp, Pinning, Source};
 use pagequilt::hal::Graphs;
-use pagequilt::{CaptureId, Error, Feature};
+use pagequilt::{Error, Feature};
 
 impl Model {
     pub(crate) fn graph_op(&mut self, op: GraphOp) {
         match op {
             // Whatever comes next ends a capture, so that programs spend most of their time outside.
-            GraphOp::Begin { .. } | GraphOp::BeginUndeclared(_)
+            GraphOp::Begin { .. } | GraphOp::BeginUndeclared(_) | GraphOp::BeginWithoutPool(_)
                 if self.shadow.capture.is_some() =>
             {
                 self.end_capture(true);
@@ -19,7 +20,16 @@ impl Model {
             GraphOp::BeginUndeclared(nth) => {
                 // Nobody can ask a foreign stream whether it is capturing.
                 let stream = self.shadow.stream(nth).filter(|&it| !self.shadow.streams[it].foreign);
-                stream.into_iter().for_each(|stream| self.begin_capture(stream, None));
+                stream.into_iter().for_each(|stream| {
+                    self.begin_capture(Capture { stream, id: None, pool: None })
+                });
+            }
+            GraphOp::BeginWithoutPool(nth) => {
+                let Some(stream) = self.shadow.stream(nth) else { return };
+                let answer = self.call(|allocator| allocator.declare_capture());
+                if let id @ Some(_) = self.accept(answer) {
+                    self.begin_capture(Capture { stream, id, pool: None });
+                }
             }
             GraphOp::End => self.end_capture(true),
             GraphOp::Abort => self.end_capture(false),
@@ -69,38 +79,42 @@ impl Model {
             self.expect_error(answer, Error::Unsupported(Feature::Graphs));
         } else if let Some(capture) = self.accept(answer) {
             self.shadow.pools[pool].graph = true;
-            self.begin_capture(stream, Some((capture, pool)));
+            self.begin_capture(Capture { stream, id: Some(capture), pool: Some(pool) });
         }
     }
 
-    fn begin_capture(&mut self, stream: Place, declared: Option<(CaptureId, Place)>) {
-        let begun = self.device.begin_capture(self.shadow.streams[stream].handle);
+    fn begin_capture(&mut self, capture: Capture) {
+        let begun = self.device.begin_capture(self.shadow.streams[capture.stream].handle);
         assert!(begun.is_ok() || self.device.is_lost());
-        self.shadow.capture = Some(Capture { stream, declared });
+        self.shadow.capture = Some(capture);
         self.around.capturing.set(true);
     }
 
     pub(crate) fn end_capture(&mut self, keep: bool) {
-        let Some(Capture { stream, declared }) = self.shadow.capture else { return };
+        let Some(Capture { stream, id, pool }) = self.shadow.capture else { return };
         let graph = self.device.end_capture(self.shadow.streams[stream].handle);
         assert!(graph.is_ok() || self.device.is_lost(), "the capture was broken");
         self.shadow.capture = None;
         self.shadow.blocks.iter_mut().for_each(|block| block.captured = None);
         self.around.capturing.set(false);
         self.around.deliver_segments();
-        let ended = match (declared, graph) {
+        let ended = match (id.zip(pool), graph) {
             (Some((capture, pool)), Ok(graph)) if keep => {
                 self.shadow.graphs.push((graph, pool));
                 self.call(|allocator| allocator.end_capture(capture))
             }
             (_, graph) => {
                 let _ = graph.map(|graph| self.device.release_graph(graph));
-                declared
-                    .map_or(Ok(()), |(id, _)| self.call(|allocator| allocator.abort_capture(id)))
+                let end = if keep && pool.is_none() {
+                    Allocator::end_capture
+                } else {
+                    Allocator::abort_capture
+                };
+                id.map_or(Ok(()), |id| self.call(|allocator| end(allocator, id)))
             }
         };
         ended.expect("the capture was open");
-        self.ended.capture = declared.map(|(capture, _)| capture).or(self.ended.capture);
+        self.ended.capture = id.or(self.ended.capture);
     }
 
     fn replay(&mut self, nth: u8) {
