@@ -77,3 +77,10 @@ def test_these_are_all_the_public_names():
 def test_what_needs_an_install_says_so(function):
     with pytest.raises(pagequilt.Error, match=r"call pagequilt\.torch\.install"):
         function()
+
+
+def test_a_key_of_a_later_pytorch_is_a_warning(monkeypatch):
+    monkeypatch.delenv("PAGEQUILT_CONF", raising=False)
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "from_a_later_release:1")
+    with pytest.warns(UserWarning, match="from_a_later_release"):
+        pagequilt.Allocator("mock").close()

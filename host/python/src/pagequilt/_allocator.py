@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import warnings
 from typing import NewType
 
-from pagequilt._library import Error, Handle, StatVisitor, library
+from pagequilt._library import Error, Handle, OpenOptions, StatVisitor, WarningVisitor, library
 
 Stream = NewType("Stream", int)
 """A stream that an allocator has adopted. The number means nothing to the driver."""
@@ -31,6 +32,19 @@ def _handle(stream: Stream) -> Handle:
     return Handle(_unsigned(stream, "stream"))
 
 
+def open_handle(device: str, settings: str = "", defaults: str = "") -> tuple[Handle, list[str]]:
+    """Opens an allocator, with `defaults` under the environment's settings. Gives its warnings."""
+    handle, messages = Handle(), list[str]()
+    options = OpenOptions(
+        struct_size=ctypes.sizeof(OpenOptions),
+        defaults=_text(defaults, "defaults"),
+        settings=_text(settings, "settings"),
+        warn=WarningVisitor(lambda _, message: messages.append(message.decode(errors="replace"))),
+    )
+    library.pagequilt_open_with(_text(device, "device"), options, handle)
+    return handle, [f"pagequilt: {message}" for message in messages]
+
+
 class Allocator:
     """An allocator for one device. Addresses are integers. Any thread may use it."""
 
@@ -41,9 +55,14 @@ class Allocator:
 
         `settings`, such as `limit:8GiB`, apply on top of the environment's.
         """
-        self._handle = Handle()
+        self._handle, messages = open_handle(device, settings)
         self._owned = True
-        library.pagequilt_open(_text(device, "device"), _text(settings, "settings"), self._handle)
+        try:
+            for message in messages:
+                warnings.warn(message, stacklevel=2)
+        except Warning:
+            self.close()
+            raise
 
     @classmethod
     def _borrow(cls, handle: Handle) -> Allocator:

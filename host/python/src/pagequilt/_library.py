@@ -1,13 +1,14 @@
 """The C library that the wheel holds, through ctypes."""
 
 import ctypes
-from ctypes import POINTER, c_char_p, c_int, c_uint32, c_uint64, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent
 LIBRARY_PATH = PACKAGE / "libpagequilt.so.0"
 
 _OUT_OF_MEMORY = 1
+_UNSUPPORTED = 7
 
 
 class Error(RuntimeError):
@@ -29,33 +30,73 @@ class Handle(ctypes.Structure):
 
 
 StatVisitor = ctypes.CFUNCTYPE(None, c_void_p, c_char_p, c_uint64)
+WarningVisitor = ctypes.CFUNCTYPE(None, c_void_p, c_char_p)
+
+
+class OpenOptions(ctypes.Structure):
+    """`pagequilt_open_options`."""
+
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("defaults", c_char_p),
+        ("pytorch_settings", c_char_p),
+        ("settings", c_char_p),
+        ("warn", WarningVisitor),
+        ("context", c_void_p),
+    )
+
+
+class Request(ctypes.Structure):
+    """`pagequilt_request`."""
+
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("size", c_uint64),
+        ("stream", Handle),
+        ("pool", Handle),
+        ("alignment", c_uint64),
+        ("tag", c_uint64),
+        ("wait", c_uint32),
+        ("reserved", c_uint32),
+    )
+
 
 library = ctypes.CDLL(str(LIBRARY_PATH))
 library.pagequilt_version.restype = c_char_p
 library.pagequilt_last_error.restype = c_char_p
 
 
-def _check(status: int) -> None:
-    if status != 0:
+def _check(status: int, harmless: int) -> None:
+    if status not in (0, harmless):
         kind = OutOfMemoryError if status == _OUT_OF_MEMORY else Error
         raise kind(library.pagequilt_last_error().decode(errors="replace"))
 
 
-def _declare(name: str, *parameters: type) -> None:
+def _declare(name: str, *parameters: type, harmless: int = 0) -> None:
     function = getattr(library, f"pagequilt_{name}")
     function.argtypes = parameters
-    function.errcheck = lambda status, *_: _check(status)
+    function.errcheck = lambda status, *_: _check(status, harmless)
 
 
-_declare("open", c_char_p, c_char_p, POINTER(Handle))
+_declare("open_with", c_char_p, POINTER(OpenOptions), POINTER(Handle))
 _declare("close", Handle)
 _declare("pluggable_allocator", c_int, POINTER(Handle))
 _declare("stream_adopt", Handle, c_void_p, c_uint32, POINTER(Handle))
 _declare("stream_abandon", Handle, Handle)
 _declare("allocate", Handle, c_uint64, Handle, POINTER(c_void_p))
+_declare("allocate_with", Handle, POINTER(Request), POINTER(c_void_p))
 _declare("free", Handle, c_void_p)
 _declare("free_on", Handle, c_void_p, Handle)
 _declare("record_stream", Handle, c_void_p, Handle)
+_declare("poll", Handle)
 _declare("trim", Handle, POINTER(c_uint64))
 _declare("set_limit", Handle, c_uint64)
 _declare("visit_stats", Handle, StatVisitor, c_void_p)
+_declare("default_pool", Handle, POINTER(Handle))
+_declare("pool_create", Handle, c_void_p, POINTER(Handle))
+_declare("pool_release", Handle, Handle)
+# Unsupported means that the peer cannot reach this device, or that the pool has no pages to open.
+_declare("pool_grant_peer_access", Handle, Handle, c_int, harmless=_UNSUPPORTED)
+_declare("capture_declare", Handle, POINTER(Handle))
+_declare("capture_begin", Handle, Handle, POINTER(Handle))
+_declare("capture_abort", Handle, Handle)
