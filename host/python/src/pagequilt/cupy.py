@@ -5,13 +5,18 @@ from __future__ import annotations
 import functools
 import gc
 import threading
-import weakref
+import warnings
 from typing import Any
 
-from pagequilt._allocator import Allocator, Stream
-from pagequilt._library import Error, OutOfMemoryError
+from pagequilt._allocator import Allocator, open_handle
+from pagequilt._cupy_graphs import Graphs
+from pagequilt._cupy_streams import Streams
+from pagequilt._library import Error, Handle, OutOfMemoryError, library
 
 __all__ = ["allocator", "install"]
+
+# CuPy's programs do not say which streams use an array.
+_DEFAULTS = "cross_stream:all_finished,exportable:auto"
 
 # Reentrant, since a garbage collection under it can run code that allocates.
 _opening = threading.RLock()
@@ -28,47 +33,86 @@ def _cupy() -> Any:
 
 
 class _Device:
-    def __init__(self, index: int) -> None:
-        self.allocator = Allocator(f"{'hip' if _cupy().cuda.runtime.is_hip else 'cuda'}:{index}")
-        self.allocator._owned = False
-        self._default = self.allocator.adopt_stream(0, long_lived=True)
-        # By the identity of CuPy's object, since a new stream may get a destroyed one's address.
-        self._streams: dict[int, Stream] = {}
+    def __init__(self, index: int, handle: Handle) -> None:
+        cuda = _cupy().cuda
+        self.allocator = Allocator._borrow(handle)
+        self._own_limit = self.allocator.stats()["limit"]
+        with cuda.Device(index):
+            # CuPy has read CUPY_GPU_MEMORY_LIMIT, or been given a limit since.
+            if limit := _cupy().get_default_memory_pool().get_limit():
+                self.follow_limit(limit)
 
-    def handle_of(self, stream: Any) -> Stream:
-        if stream.ptr == 0:
-            return self._default
-        with _opening:
-            if id(stream) not in self._streams:
-                self._streams[id(stream)] = self.allocator.adopt_stream(stream.ptr)
-                weakref.finalize(stream, self._abandon, id(stream)).atexit = False
-            return self._streams[id(stream)]
+        # CuPy turns on peer access without telling its allocator, and that does not cover pages.
+        peers = [peer for peer in range(cuda.runtime.getDeviceCount()) if peer != index]
+        pool = Handle()
+        library.pagequilt_default_pool(handle, pool)
+        for peer in peers:
+            library.pagequilt_pool_grant_peer_access(handle, pool, peer)
 
-    def _abandon(self, identity: int) -> None:
-        self.allocator.abandon_stream(self._streams.pop(identity))
+        self.streams = Streams(self.allocator, is_hip=cuda.runtime.is_hip)
+        self.graphs = Graphs(handle, self.streams, peers)
+
+    def follow_limit(self, size: int) -> None:
+        """Takes CuPy's limit, in which 0 is none, unless the settings have a lower one."""
+        self.allocator.set_limit(min(size or self._own_limit, self._own_limit))
+
+    def allocate(self, size: int, stream: Any) -> int:
+        if self.streams.is_capturing(stream):
+            return self.graphs.allocate(size, stream)
+        return self.allocator.allocate(size, self.streams.adoption(stream).handle)
 
 
 class _Block:
-    """Owns an array's memory, and keeps its stream alive."""
+    """Owns an array's memory."""
 
-    __slots__ = ("_address", "_allocator", "_fenced", "_stream")
+    __slots__ = ("_address", "_allocator")
 
-    def __init__(self, allocator: Allocator, address: int, stream: Any, handle: Stream) -> None:
-        self._allocator, self._address, self._stream = allocator, address, stream
-        # CuPy's object keeps only its own streams alive, so only those can be fenced at the free.
-        self._fenced = handle if stream.ptr and isinstance(stream, _cupy().cuda.Stream) else None
+    def __init__(self, allocator: Allocator, address: int) -> None:
+        self._allocator, self._address = allocator, address
 
     def __del__(self) -> None:
-        # In a collected cycle, the stream may have gone first.
-        known = self._fenced is not None and weakref.getweakrefcount(self._stream) > 0
-        self._allocator.free(self._address, self._fenced if known else None)
+        self._allocator.free(self._address)
 
 
-def _device(index: int) -> _Device:
+class _DefaultPool:
+    """CuPy's default pool, whose `free_all_blocks` and `set_limit` reach pagequilt too."""
+
+    def __init__(self, pool: Any) -> None:
+        self._pool = pool
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._pool, name)
+
+    def free_all_blocks(self, stream: Any = None) -> None:
+        self._pool.free_all_blocks(stream)
+        if device := _devices.get(_cupy().cuda.runtime.getDevice()):
+            device.allocator.trim()
+
+    def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
+        self._pool.set_limit(size, fraction)
+        if device := _devices.get(_cupy().cuda.runtime.getDevice()):
+            device.follow_limit(self._pool.get_limit())
+
+
+def _open(index: int) -> list[str]:
+    """Gives the warnings about the settings."""
+    vendor = "hip" if _cupy().cuda.runtime.is_hip else "cuda"
+    handle, messages = open_handle(f"{vendor}:{index}", defaults=_DEFAULTS)
+    try:
+        _devices[index] = _Device(index, handle)
+    except BaseException:
+        library.pagequilt_close(handle)
+        raise
+    return messages
+
+
+def _device(index: int | None = None) -> _Device:
+    index = _cupy().cuda.runtime.getDevice() if index is None else index
     if index not in _devices:
         with _opening:
-            if index not in _devices:
-                _devices[index] = _Device(index)
+            messages = [] if index in _devices else _open(index)
+        for message in messages:
+            warnings.warn(message, stacklevel=1)
     return _devices[index]
 
 
@@ -78,26 +122,51 @@ def _allocate(size: int) -> Any:
         return cuda.MemoryPointer(cuda.Memory(0), 0)
     index, stream = cuda.runtime.getDevice(), cuda.get_current_stream()
     device = _device(index)
-    handle = device.handle_of(stream)
     try:
         try:
-            address = device.allocator.allocate(size, handle)
+            address = device.allocate(size, stream)
         except OutOfMemoryError:
             gc.collect()
-            address = device.allocator.allocate(size, handle)
+            # Arrays from before the install leave their memory there.
+            if not device.streams.is_capturing(stream):
+                _cupy().get_default_memory_pool().free_all_blocks()
+            address = device.allocate(size, stream)
     except OutOfMemoryError as error:
         stats = device.allocator.stats()
         held, limit = stats["reserved_bytes.all.current"], stats["limit"]
         raise cuda.memory.OutOfMemoryError(size, held, limit) from error
-    block = _Block(device.allocator, address, stream, handle)
+    block = _Block(device.allocator, address)
     return cuda.MemoryPointer(cuda.UnownedMemory(address, size, block, index), 0)
+
+
+def _declare_captures(streams: Any) -> None:
+    """Wraps the methods of the base class of CuPy's streams."""
+    begin, end = streams.begin_capture, streams.end_capture
+
+    def graphs_of(stream: Any) -> Graphs:
+        return _device(stream.device_id if stream.device_id >= 0 else None).graphs
+
+    @functools.wraps(begin)
+    def begin_capture(stream: Any, *arguments: Any, **options: Any) -> None:
+        graphs_of(stream).begin_capture(stream, lambda: begin(stream, *arguments, **options))
+
+    @functools.wraps(end)
+    def end_capture(stream: Any) -> Any:
+        return graphs_of(stream).end_capture(stream, lambda: end(stream))
+
+    streams.begin_capture, streams.end_capture = begin_capture, end_capture
 
 
 def install() -> None:
     """Makes CuPy allocate through pagequilt from now on. Existing arrays keep their memory."""
-    _cupy().cuda.set_allocator(_allocate)
+    cupy = _cupy()
+    cupy.cuda.set_allocator(_allocate)
+    with _opening:
+        if not isinstance(cupy._default_memory_pool, _DefaultPool):
+            cupy._default_memory_pool = _DefaultPool(cupy._default_memory_pool)
+            _declare_captures(cupy.cuda.stream._BaseStream)
 
 
 def allocator(device: int | None = None) -> Allocator:
     """The allocator that serves CuPy on a device, for its statistics, its limit and trimming."""
-    return _device(_cupy().cuda.runtime.getDevice() if device is None else int(device)).allocator
+    return _device(None if device is None else int(device)).allocator
