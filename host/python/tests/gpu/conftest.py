@@ -1,5 +1,9 @@
-"""Runs each GPU test in a forked process, with a new allocator, where it cannot harm another."""
+"""Runs each GPU test in a forked process, with a new allocator, where it cannot harm another.
 
+With no GPU, tests/stand-in-runtime/run.sh runs those that are not marked `needs_gpu` on the mock.
+"""
+
+import ctypes
 import faulthandler
 import importlib.util
 import inspect
@@ -13,9 +17,11 @@ import pagequilt
 import pytest
 
 SECONDS_A_TEST = 150
+SKIPPED = 77
 
+ON_STAND_IN = "PAGEQUILT_STAND_IN" in os.environ
 # Asking the driver here would leave it unusable in forked processes.
-HAS_GPU = Path("/dev/nvidiactl").exists() or "PAGEQUILT_STAND_IN" in os.environ
+HAS_GPU = any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/kfd"))
 
 if not importlib.util.find_spec("torch"):
     collect_ignore_glob = ["test_*.py"]
@@ -31,17 +37,36 @@ def run_here(item):
     if not item.get_closest_marker("uninstalled"):
         pagequilt.torch.install()
     item.obj(**{name: item.funcargs[name] for name in inspect.signature(item.obj).parameters})
+    if ON_STAND_IN:
+        assert ctypes.CDLL("libcuda.so.1").stand_in_judge() == 0, "the mock saw a violation"
+
+
+def release(version):
+    return [int(number) for number in version.split(".")[:2]]
+
+
+def pytest_runtest_setup(item):
+    if not (HAS_GPU or ON_STAND_IN):
+        pytest.skip("there is no GPU")
+    if ON_STAND_IN and (mark := item.get_closest_marker("needs_gpu")):
+        pytest.skip(f"the stand-in lacks {mark.args[0] if mark.args else 'the results of kernels'}")
+    if mark := item.get_closest_marker("since"):
+        import torch
+
+        if release(torch.__version__) < release(mark.args[0]):
+            pytest.skip(f"this came with PyTorch {mark.args[0]}")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
-    if not HAS_GPU:
-        pytest.skip("there is no NVIDIA GPU")
     with tempfile.TemporaryFile("w+") as failure:
         child = os.fork()
         if child == 0:
             try:
                 run_here(pyfuncitem)
+            except pytest.skip.Exception as reason:
+                print(reason, end="", file=failure, flush=True)
+                os._exit(SKIPPED)
             except BaseException:
                 traceback.print_exc(file=failure)
                 failure.flush()
@@ -49,6 +74,8 @@ def pytest_pyfunc_call(pyfuncitem):
             os._exit(0)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         failure.seek(0)
+        if status == SKIPPED:
+            pytest.skip(failure.read())
         if status != 0:
             pytest.fail(failure.read() or f"the process ended with {status}", pytrace=False)
     return True

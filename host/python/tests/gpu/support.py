@@ -1,10 +1,14 @@
 """What the GPU tests share."""
 
+import os
+
 import pagequilt
 import torch
 
 MIB = 1 << 20
 DEFAULT_POOL = (0, 0)
+# On the stand-in, only fills and copies have results. A test guards its other checks with this.
+KERNELS_RUN = "PAGEQUILT_STAND_IN" not in os.environ
 
 
 def empty(size):
