@@ -1,6 +1,6 @@
 //! Lending blocks to other processes.
 
-use super::serve::{Desk, Offer};
+use super::serve::{LeasedBlocks, Registry};
 use super::socket::{check_private, remove_if_dead, wait};
 use super::transport::Deadline;
 use super::{Exported, Listener, Result, ShareError, Ticket, Transport};
@@ -26,16 +26,16 @@ const FOLDER_PREFIX: &str = "pagequilt-export-";
 #[derive(Debug)]
 pub struct Exporter {
     allocator: Arc<Allocator>,
-    desk: Arc<Desk>,
+    registry: Arc<Registry>,
     /// Starts anywhere, so that another exporter's ticket matches nothing.
     next_token: AtomicU64,
     socket: String,
-    door: Option<Door>,
+    acceptor: Option<Acceptor>,
 }
 
 /// The socket, and the thread that accepts connections to it.
 #[derive(Debug)]
-struct Door {
+struct Acceptor {
     stop: PipeWriter,
     thread: JoinHandle<()>,
     _folder: Folder,
@@ -70,10 +70,10 @@ impl Exporter {
             error: io::Error::other("a ticket's path must be UTF-8"),
         })?;
         let (listener, (stopped, stop)) = (Listener::bind(&path)?, io::pipe()?);
-        let desk = exporter.desk.clone();
+        let registry = exporter.registry.clone();
         let thread = (std::thread::Builder::new().name("pagequilt-accept".into()))
-            .spawn(move || accept_until(&stopped, &listener, &desk))?;
-        exporter.door = Some(Door { stop, thread, _folder: folder });
+            .spawn(move || accept_until(&stopped, &listener, &registry))?;
+        exporter.acceptor = Some(Acceptor { stop, thread, _folder: folder });
         Ok(exporter)
     }
 
@@ -81,66 +81,76 @@ impl Exporter {
     pub fn without_socket(allocator: &Arc<Allocator>) -> Self {
         let next_token = RandomState::new().hash_one(std::process::id()).into();
         let allocator = allocator.clone();
-        Self { allocator, desk: Arc::default(), next_token, socket: String::new(), door: None }
+        Self {
+            allocator,
+            registry: Arc::default(),
+            next_token,
+            socket: String::new(),
+            acceptor: None,
+        }
     }
 
     /// Answers the [importer](super::Importer::over) at the other end, until it has gone.
     pub fn serve(&self, transport: impl Transport + 'static) -> Result<()> {
-        self.desk.serve(Box::new(transport))
+        self.registry.serve(Box::new(transport))
     }
 
     /// Leases a block, which may then be freed at any time. Nothing orders an importer's work after
     /// this process's, so let the block's queued work end before passing the ticket on.
     pub fn export(&self, block: &Block) -> Result<Export> {
-        Ok(self.offer(vec![self.allocator.export(block)?]))
+        Ok(self.register(vec![self.allocator.export(block)?]))
     }
 
     /// Leases, under one ticket, every block that is live in a pool now.
     pub fn export_pool(&self, pool: PoolId) -> Result<Export> {
         let mut blocks = Vec::new();
         self.allocator.export_pool(pool, &mut blocks)?;
-        Ok(self.offer(blocks))
+        Ok(self.register(blocks))
     }
 
-    fn offer(&self, blocks: Vec<Exported>) -> Export {
+    fn register(&self, blocks: Vec<Exported>) -> Export {
         let token = self.next_token.fetch_add(1, Ordering::Relaxed);
-        let offer = Arc::new(Offer { allocator: self.allocator.clone(), blocks });
-        self.desk.tickets.lock().standing.insert(token, offer);
-        Export { desk: self.desk.clone(), ticket: Ticket { token, socket: self.socket.clone() } }
+        let leased = Arc::new(LeasedBlocks { allocator: self.allocator.clone(), blocks });
+        self.registry.tickets.lock().reusable.insert(token, leased);
+        Export {
+            registry: self.registry.clone(),
+            ticket: Ticket { token, socket: self.socket.clone() },
+        }
     }
 
     /// Makes a ticket useless from now on, and says whether it was still good.
     pub fn withdraw(&self, ticket: &Ticket) -> bool {
-        let mut tickets = self.desk.tickets.lock();
-        self.desk.changed.notify_all();
-        (tickets.single.remove(&ticket.token).or(tickets.standing.remove(&ticket.token))).is_some()
+        let mut tickets = self.registry.tickets.lock();
+        self.registry.changed.notify_all();
+        (tickets.one_time.remove(&ticket.token).or(tickets.reusable.remove(&ticket.token)))
+            .is_some()
     }
 
     /// Waits until every [one-time ticket](Export::into_ticket) is spent and every importer has
     /// gone. A process that wants its tickets honoured calls this before it exits.
     pub fn wait_until_idle(&self, timeout: Duration) -> Result<()> {
-        let mut tickets = self.desk.tickets.lock();
-        let busy = |it: &mut super::serve::Tickets| it.connections + it.single.len() > 0;
-        self.desk.changed.wait_while_for(&mut tickets, busy, timeout);
+        let mut tickets = self.registry.tickets.lock();
+        let busy = |it: &mut super::serve::Tickets| it.connections + it.one_time.len() > 0;
+        self.registry.changed.wait_while_for(&mut tickets, busy, timeout);
         if busy(&mut tickets) { Err(ShareError::TimedOut) } else { Ok(()) }
     }
 }
 
 impl Drop for Exporter {
     fn drop(&mut self) {
-        if let Some(mut door) = self.door.take() {
+        if let Some(mut acceptor) = self.acceptor.take() {
             // Closing the pipe is not enough: a forked child may hold it too.
-            if door.stop.write_all(&[0]).is_ok() {
-                let _ = door.thread.join();
+            if acceptor.stop.write_all(&[0]).is_ok() {
+                let _ = acceptor.thread.join();
             }
         }
-        let mut tickets = self.desk.tickets.lock();
-        tickets.standing.clear();
-        tickets.single.clear();
+        let mut tickets = self.registry.tickets.lock();
+        tickets.reusable.clear();
+        tickets.one_time.clear();
     }
 }
 
-fn accept_until(stopped: &PipeReader, listener: &Listener, desk: &Arc<Desk>) {
+fn accept_until(stopped: &PipeReader, listener: &Listener, registry: &Arc<Registry>) {
     loop {
         let mut watched =
             [PollFd::new(stopped, PollFlags::IN), PollFd::new(listener, PollFlags::IN)];
@@ -150,14 +160,14 @@ fn accept_until(stopped: &PipeReader, listener: &Listener, desk: &Arc<Desk>) {
         }
         let socket = woken.and_then(|()| listener.accept(Duration::ZERO));
         // With no descriptor left, the connection stays queued and the listener stays ready.
-        if socket.and_then(|socket| desk.serve(Box::new(socket))).is_err() {
+        if socket.and_then(|socket| registry.serve(Box::new(socket))).is_err() {
             let _ = Deadline::NEVER.pause();
         }
     }
 }
 
 /// Removes the socket and the folder that an exporter left when it was killed.
-pub(super) fn clear_up_after(socket: &Path) {
+pub(super) fn remove_stale_socket(socket: &Path) {
     let Some(folder) = socket.parent() else { return };
     let name = folder.file_name().and_then(|name| name.to_str());
     let ours = name.is_some_and(|name| name.starts_with(FOLDER_PREFIX));
@@ -171,7 +181,7 @@ pub(super) fn clear_up_after(socket: &Path) {
 #[derive(Debug)]
 #[must_use = "dropping an export withdraws its ticket"]
 pub struct Export {
-    desk: Arc<Desk>,
+    registry: Arc<Registry>,
     ticket: Ticket,
 }
 
@@ -184,9 +194,9 @@ impl Export {
     /// Makes the ticket good for one more import, with nothing to keep. Until it is spent or
     /// [withdrawn](Exporter::withdraw), its blocks stay leased.
     pub fn into_ticket(self) -> Ticket {
-        let mut tickets = self.desk.tickets.lock();
-        if let Some(offer) = tickets.standing.remove(&self.ticket.token) {
-            tickets.single.insert(self.ticket.token, offer);
+        let mut tickets = self.registry.tickets.lock();
+        if let Some(leased) = tickets.reusable.remove(&self.ticket.token) {
+            tickets.one_time.insert(self.ticket.token, leased);
         }
         self.ticket.clone()
     }
@@ -194,6 +204,6 @@ impl Export {
 
 impl Drop for Export {
     fn drop(&mut self) {
-        self.desk.tickets.lock().standing.remove(&self.ticket.token);
+        self.registry.tickets.lock().reusable.remove(&self.ticket.token);
     }
 }

@@ -1,5 +1,5 @@
-//! Ranks that act together. In each round every rank tells every other one thing, even if that is
-//! its own failure, so that none waits in vain and all stay in step.
+//! Collective calls. In each round every rank sends one message to every other. A rank that has
+//! failed sends its error instead, so that no rank is left waiting and all stay in step.
 
 use super::transport::{Deadline, Received};
 use super::{Message, MessageError, Result, ShareError, SymmetricMemory, Transport};
@@ -11,7 +11,8 @@ use std::time::Duration;
 /// One rank's connections to the others. All ranks make the same calls, in the same order.
 ///
 /// If one rank fails at its own part of a call, the call fails for all and the group goes on. If a
-/// rank is late, dies or talks nonsense, the group is [broken](ShareError::Broken) for good.
+/// rank is late, dies or sends a malformed message, the group is [broken](ShareError::Broken) for
+/// good.
 pub struct Group {
     rank: u32,
     ranks: u32,
@@ -29,7 +30,7 @@ impl Group {
         let ranks = u32::try_from(links.len() + 1).unwrap_or(u32::MAX);
         let mut group = Self::unconnected(rank, ranks, timeout)?;
         group.links = group.others().zip(links).collect();
-        group.greet_all(group.deadline())?;
+        group.handshake(group.deadline())?;
         Ok(group)
     }
 
@@ -57,9 +58,14 @@ impl Group {
         if data.len() > Self::MAX_PART_BYTES {
             return Err(self.fail_round(MessageError::Oversized.into(), deadline));
         }
-        let mut parts = self.round(&Message::Data(data.to_vec()), None, deadline, |_, heard| {
-            if let Message::Data(part) = heard.0 { Ok(part) } else { Err(ShareError::Unexpected) }
-        })?;
+        let mut parts =
+            self.round(&Message::Data(data.to_vec()), None, deadline, |_, received| {
+                if let Message::Data(part) = received.0 {
+                    Ok(part)
+                } else {
+                    Err(ShareError::Unexpected)
+                }
+            })?;
         parts.insert(self.rank as usize, data.to_vec());
         Ok(parts)
     }
@@ -76,7 +82,7 @@ impl Group {
         Message::Hello { rank: self.rank, ranks: self.ranks }
     }
 
-    pub(super) fn greet_all(&mut self, deadline: Deadline) -> Result<()> {
+    pub(super) fn handshake(&mut self, deadline: Deadline) -> Result<()> {
         let (hello, ranks) = (self.hello(), self.ranks);
         let greeted =
             self.round(&hello, None, deadline, |rank, it| check_hello(&it.0, rank, ranks));
@@ -95,36 +101,36 @@ impl Group {
             return Err(ShareError::Broken);
         }
         for (&rank, link) in &mut self.links {
-            match link.say(message, descriptor, deadline) {
-                // A rank that has left may have said why.
+            match link.send_message(message, descriptor, deadline) {
+                // A rank that has closed its end may have sent its error first: read that below.
                 Ok(()) | Err(ShareError::Closed) => {}
-                Err(error) => return Err(self.disband(error.of_rank(rank))),
+                Err(error) => return Err(self.abort(error.of_rank(rank))),
             }
         }
         let (mut answers, mut refusal) = (Vec::new(), None);
         for (&rank, link) in &mut self.links {
-            match link.hear(deadline).and_then(|heard| read(rank, heard)) {
+            match link.receive_message(deadline).and_then(|received| read(rank, received)) {
                 Ok(answer) => answers.push(answer),
                 Err(error @ ShareError::Refused(_)) => {
                     refusal = refusal.or(Some(error.of_rank(rank)))
                 }
-                Err(error) => return Err(self.disband(error.of_rank(rank))),
+                Err(error) => return Err(self.abort(error.of_rank(rank))),
             }
         }
         refusal.map_or(Ok(answers), Err)
     }
 
-    /// Takes part in a round that this rank has nothing for.
+    /// Takes part in a round by sending this rank's error, and returns that error.
     pub(super) fn fail_round(&mut self, error: ShareError, deadline: Deadline) -> ShareError {
         let _ = self.round(&Message::failure(&error), None, deadline, |_, _| Ok(()));
         error
     }
 
-    /// Tells the others why, and closes the links, so that none of them waits for its time-out.
-    pub(super) fn disband(&mut self, error: ShareError) -> ShareError {
-        let last_words = Message::failure(&error);
+    /// Sends the error and closes the links, so that no other rank waits for its time-out.
+    pub(super) fn abort(&mut self, error: ShareError) -> ShareError {
+        let reason = Message::failure(&error);
         for mut link in std::mem::take(&mut self.links).into_values() {
-            let _ = link.say(&last_words, None, Deadline::after(Duration::ZERO));
+            let _ = link.send_message(&reason, None, Deadline::after(Duration::ZERO));
         }
         error
     }

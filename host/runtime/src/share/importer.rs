@@ -1,7 +1,7 @@
 //! Mapping the blocks that other processes lend.
 
-use super::exporter::clear_up_after;
-use super::link::Link;
+use super::connection::Connection;
+use super::exporter::remove_stale_socket;
 use super::{ImportId, ImportStatus, Message, Result, Socket, Ticket, Transport, map_page};
 use crate::{Address, Allocator, Span, StreamId, Tag};
 use parking_lot::Mutex;
@@ -16,8 +16,8 @@ use std::time::Duration;
 pub struct Importer {
     shared: Arc<Shared>,
     /// The program's own transport, which serves every ticket.
-    only_link: Option<Arc<Link>>,
-    links: Mutex<HashMap<String, Weak<Link>>>,
+    only_connection: Option<Arc<Connection>>,
+    connections: Mutex<HashMap<String, Weak<Connection>>>,
     timeout: Duration,
 }
 
@@ -25,14 +25,14 @@ pub struct Importer {
 struct Shared {
     allocator: Arc<Allocator>,
     /// Releases that failed, as they do during a capture.
-    postponed: Mutex<Vec<Loan>>,
+    postponed: Mutex<Vec<Mappings>>,
 }
 
 /// The mappings under one ticket, and the way to tell their exporter when they are gone.
-struct Loan {
+struct Mappings {
     imports: Vec<ImportId>,
     token: u64,
-    link: Arc<Link>,
+    connection: Arc<Connection>,
     timeout: Duration,
 }
 
@@ -53,15 +53,15 @@ impl Importer {
     pub fn new(allocator: &Arc<Allocator>) -> Self {
         Self {
             shared: Arc::new(Shared { allocator: allocator.clone(), postponed: Mutex::default() }),
-            only_link: None,
-            links: Mutex::default(),
+            only_connection: None,
+            connections: Mutex::default(),
             timeout: Duration::from_secs(30),
         }
     }
 
     /// An importer for the one exporter that [serves](super::Exporter::serve) the other end.
     pub fn over(allocator: &Arc<Allocator>, transport: impl Transport + 'static) -> Self {
-        Self { only_link: Some(Arc::new(Link::new(transport))), ..Self::new(allocator) }
+        Self { only_connection: Some(Arc::new(Connection::new(transport))), ..Self::new(allocator) }
     }
 
     /// Sets how long to wait for each of an exporter's answers: 30 s by default.
@@ -79,18 +79,24 @@ impl Importer {
     /// [`Refused`](super::ShareError::Refused) if the ticket is no longer good.
     pub fn import(&self, ticket: &Ticket) -> Result<Import> {
         let _ = self.retry_releases();
-        let (link, token, timeout) = (self.link_for(ticket)?, ticket.token, self.timeout);
-        let grant = link.request(token, timeout)?;
-        let mut loan = Loan { imports: Vec::new(), token, link, timeout };
+        let (connection, token, timeout) =
+            (self.connection_for(ticket)?, ticket.token, self.timeout);
+        let grant = connection.request(token, timeout)?;
+        let mut mappings = Mappings { imports: Vec::new(), token, connection, timeout };
         let blocks = (0..).zip(grant.blocks).map(|(block, (layout, tag))| {
             let allocator = &self.shared.allocator;
             let import = allocator.begin_import(grant.exporter, &layout)?;
-            loan.imports.push(import);
+            mappings.imports.push(import);
             loop {
                 match allocator.import_status(import)? {
                     ImportStatus::Needs(page) => {
                         let want = Message::Want { token, block, page };
-                        map_page(allocator, import, page, &loan.link.fetch(&want, timeout)?)?;
+                        map_page(
+                            allocator,
+                            import,
+                            page,
+                            &mappings.connection.fetch(&want, timeout)?,
+                        )?;
                     }
                     ImportStatus::Ready(span) => {
                         let source = Address(layout.region.0 + layout.offset);
@@ -100,10 +106,12 @@ impl Importer {
             }
         });
         match blocks.collect() {
-            Ok(blocks) => Ok(Import { blocks, shared: self.shared.clone(), loan: Some(loan) }),
+            Ok(blocks) => {
+                Ok(Import { blocks, shared: self.shared.clone(), mappings: Some(mappings) })
+            }
             Err(error) => {
                 // Nothing has used the blocks. A release that fails too is tried again later.
-                let _ = self.shared.end(loan, Some(&[]));
+                let _ = self.shared.end(mappings, Some(&[]));
                 Err(error)
             }
         }
@@ -114,46 +122,48 @@ impl Importer {
         self.shared.retry()
     }
 
-    fn link_for(&self, ticket: &Ticket) -> Result<Arc<Link>> {
-        if let Some(link) = &self.only_link {
-            return Ok(link.clone());
+    fn connection_for(&self, ticket: &Ticket) -> Result<Arc<Connection>> {
+        if let Some(connection) = &self.only_connection {
+            return Ok(connection.clone());
         }
-        let known = self.links.lock().get(&ticket.socket).and_then(Weak::upgrade);
-        if let Some(link) = known.filter(|link| !link.is_broken()) {
-            return Ok(link);
+        let known = self.connections.lock().get(&ticket.socket).and_then(Weak::upgrade);
+        if let Some(connection) = known.filter(|connection| !connection.is_broken()) {
+            return Ok(connection);
         }
         let path = Path::new(&ticket.socket);
         let socket = Socket::connect(path, self.timeout);
-        let link = Arc::new(Link::new(socket.inspect_err(|_| clear_up_after(path))?));
-        let mut links = self.links.lock();
-        links.retain(|_, link| link.strong_count() > 0);
-        links.insert(ticket.socket.clone(), Arc::downgrade(&link));
-        Ok(link)
+        let connection =
+            Arc::new(Connection::new(socket.inspect_err(|_| remove_stale_socket(path))?));
+        let mut connections = self.connections.lock();
+        connections.retain(|_, connection| connection.strong_count() > 0);
+        connections.insert(ticket.socket.clone(), Arc::downgrade(&connection));
+        Ok(connection)
     }
 }
 
 impl Shared {
-    /// Waits for `users`, or else for the device. A loan that cannot be ended is kept for later.
-    fn end(&self, mut loan: Loan, mut users: Option<&[StreamId]>) -> Result<()> {
-        while let Some(&import) = loan.imports.last() {
+    /// Unmaps after waiting for `users`, or else for the device. On failure it is postponed.
+    fn end(&self, mut mappings: Mappings, mut users: Option<&[StreamId]>) -> Result<()> {
+        while let Some(&import) = mappings.imports.last() {
             let released = match users {
                 Some(users) => self.allocator.release_import_after(import, users),
                 None => self.allocator.release_import(import),
             };
             if let Err(error) = released {
-                self.postponed.lock().push(loan);
+                self.postponed.lock().push(mappings);
                 return Err(error.into());
             }
-            loan.imports.pop();
+            mappings.imports.pop();
+            // One wait covers all the blocks.
             users = Some(&[]);
         }
-        loan.link.release(loan.token, loan.timeout);
+        mappings.connection.release(mappings.token, mappings.timeout);
         Ok(())
     }
 
     fn retry(&self) -> Result<()> {
         let postponed = std::mem::take(&mut *self.postponed.lock());
-        postponed.into_iter().map(|loan| self.end(loan, None)).fold(Ok(()), Result::and)
+        postponed.into_iter().map(|mappings| self.end(mappings, None)).fold(Ok(()), Result::and)
     }
 }
 
@@ -172,7 +182,7 @@ pub struct Import {
     blocks: Vec<ImportedBlock>,
     shared: Arc<Shared>,
     /// `None` once it is released.
-    loan: Option<Loan>,
+    mappings: Option<Mappings>,
 }
 
 impl Import {
@@ -194,8 +204,8 @@ impl Import {
     }
 
     fn end(&mut self, users: Option<&[StreamId]>) -> Result<()> {
-        let Some(loan) = self.loan.take() else { return Ok(()) };
-        self.shared.end(loan, users)?;
+        let Some(mappings) = self.mappings.take() else { return Ok(()) };
+        self.shared.end(mappings, users)?;
         let _ = self.shared.retry();
         Ok(())
     }

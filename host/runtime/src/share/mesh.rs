@@ -1,4 +1,4 @@
-//! Connecting ranks through a folder: each calls those below it, and answers those above.
+//! Connecting ranks through a folder: each connects to the lower ranks, and accepts the higher.
 
 use super::group::check_hello;
 use super::socket::remove_if_dead;
@@ -48,36 +48,36 @@ impl Group {
         let listener = Listener::bind(&socket_path(folder, rank))?;
         let connected = (0..rank)
             .try_for_each(|lower| {
-                group.call(folder, lower, deadline).map_err(|error| error.of_rank(lower))
+                group.connect_to(folder, lower, deadline).map_err(|error| error.of_rank(lower))
             })
-            .and_then(|()| group.answer_all(&listener, deadline));
+            .and_then(|()| group.accept_all(&listener, deadline));
         drop(listener);
         // After this last round every rank's file is gone, and the folder can be used again.
-        if let Err(error) = connected.and_then(|()| group.greet_all(deadline)) {
-            let error = group.disband(error);
+        if let Err(error) = connected.and_then(|()| group.handshake(deadline)) {
+            let error = group.abort(error);
             group.others().for_each(|other| _ = remove_if_dead(&socket_path(folder, other)));
             return Err(error);
         }
         Ok(group)
     }
 
-    fn call(&mut self, folder: &Path, lower: u32, deadline: Deadline) -> Result<()> {
+    fn connect_to(&mut self, folder: &Path, lower: u32, deadline: Deadline) -> Result<()> {
         let mut link: Box<dyn Transport> = loop {
             match Socket::connect(&socket_path(folder, lower), deadline.left()) {
                 Err(ShareError::Closed) => deadline.pause()?,
                 socket => break Box::new(socket?),
             }
         };
-        link.say(&self.hello(), None, deadline)?;
-        check_hello(&link.hear(deadline)?.0, lower, self.ranks())?;
+        link.send_message(&self.hello(), None, deadline)?;
+        check_hello(&link.receive_message(deadline)?.0, lower, self.ranks())?;
         self.links.insert(lower, link);
         Ok(())
     }
 
-    fn answer_all(&mut self, listener: &Listener, deadline: Deadline) -> Result<()> {
+    fn accept_all(&mut self, listener: &Listener, deadline: Deadline) -> Result<()> {
         while let Some(missing) = self.others().find(|rank| !self.links.contains_key(rank)) {
-            match self.answer(listener, deadline) {
-                // Neither a stranger nor a probe for dead sockets ends the meeting.
+            match self.accept_one(listener, deadline) {
+                // Another user's connection, or a probe for a dead socket, is ignored.
                 Ok(()) | Err(ShareError::OtherUser(_) | ShareError::Closed) => {}
                 Err(ShareError::TimedOut) => return Err(ShareError::TimedOut.of_rank(missing)),
                 Err(error) => return Err(error),
@@ -86,12 +86,12 @@ impl Group {
         Ok(())
     }
 
-    fn answer(&mut self, listener: &Listener, deadline: Deadline) -> Result<()> {
+    fn accept_one(&mut self, listener: &Listener, deadline: Deadline) -> Result<()> {
         let mut link: Box<dyn Transport> = Box::new(listener.accept(deadline.left())?);
-        let hello = link.hear(deadline)?.0;
+        let hello = link.receive_message(deadline)?.0;
         let Message::Hello { rank, .. } = hello else { return Err(ShareError::Unexpected) };
         let awaited = self.others().any(|it| it == rank) && !self.links.contains_key(&rank);
-        link.say(&self.hello(), None, deadline)
+        link.send_message(&self.hello(), None, deadline)
             .and_then(|()| check_hello(&hello, rank, self.ranks()))
             .and_then(|()| if awaited { Ok(()) } else { Err(ShareError::Unexpected) })
             .map_err(|error| error.of_rank(rank))?;

@@ -27,12 +27,12 @@
 //!
 //! Both run over Unix sockets, or over any other [`Transport`].
 
+mod connection;
 mod descriptors;
 mod error;
 mod exporter;
 mod group;
 mod importer;
-mod link;
 mod mesh;
 mod message;
 mod rendezvous;

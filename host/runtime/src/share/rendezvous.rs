@@ -5,7 +5,8 @@
 //! ```
 //!
 //! Nothing else ever lies in that page, and the driver keeps its memory while any rank maps it. So
-//! a rank can leave without a word, even while others' writes to its buffer are queued.
+//! a rank can drop its memory without telling the others, even while their writes to its buffer are
+//! queued.
 
 use super::transport::Deadline;
 use super::{
@@ -21,9 +22,9 @@ use std::sync::Arc;
 /// The pad starts on a cache line of its own.
 const PAD_ALIGNMENT: u64 = 256;
 
-/// All that must be given back, however far the meeting got.
+/// What dropping gives back, however far the setup got.
 #[derive(Debug)]
-pub(super) struct Holdings {
+pub(super) struct Resources {
     pub(super) allocator: Arc<Allocator>,
     pool: PoolId,
     block: Option<Block>,
@@ -31,13 +32,13 @@ pub(super) struct Holdings {
     imports: Vec<ImportId>,
 }
 
-impl Drop for Holdings {
+impl Drop for Resources {
     fn drop(&mut self) {
         let allocator = &self.allocator;
-        // The lease keeps the block until the device has been waited for.
+        // The lease keeps the freed block from being reused until the device is idle.
         let _ = self.block.take().map(|block| allocator.free(block));
-        let quiet = allocator.synchronize().or_else(|_| allocator.synchronize());
-        if matches!(quiet, Ok(()) | Err(Error::DeviceLost)) {
+        let synchronized = allocator.synchronize().or_else(|_| allocator.synchronize());
+        if matches!(synchronized, Ok(()) | Err(Error::DeviceLost)) {
             self.imports.iter().for_each(|&it| drop(allocator.release_import_after(it, &[])));
             let _ = self.lease.map(|lease| allocator.end_lease(lease));
         }
@@ -45,9 +46,9 @@ impl Drop for Holdings {
     }
 }
 
-/// One rank's way from its own allocation to everybody's.
-struct Meeting {
-    holdings: Holdings,
+/// One rank's own buffer, before the others' are mapped.
+struct LocalBuffer {
+    resources: Resources,
     bytes: u64,
     pad_offset: u64,
     stream: StreamHandle,
@@ -68,7 +69,7 @@ fn transfer(allocator: &Allocator) -> Result<&dyn Transfer> {
     Ok(allocator.device().transfer().ok_or(Error::Unsupported(Feature::Transfer))?)
 }
 
-impl Meeting {
+impl LocalBuffer {
     /// The pad is zero before any other rank can reach it.
     fn prepare(
         allocator: &Arc<Allocator>,
@@ -83,26 +84,26 @@ impl Meeting {
         let pool = allocator
             .create_pool(PoolOptions::default().shareable().backing(Backing::Dedicated))?;
         let allocator = allocator.clone();
-        let mut holdings =
-            Holdings { allocator, pool, block: None, lease: None, imports: Vec::new() };
+        let mut resources =
+            Resources { allocator, pool, block: None, lease: None, imports: Vec::new() };
         let pad_offset = bytes.checked_next_multiple_of(PAD_ALIGNMENT).unwrap_or(u64::MAX);
         let total = pad_offset.saturating_add(SymmetricMemory::PAD_BYTES + 16 * u64::from(ranks));
         let request = Request::new(total, stream).in_pool(pool).tagged(Tag::new("symm"));
-        let block = holdings.block.insert(holdings.allocator.allocate_with(request)?);
-        let Exported { lease, layout, .. } = holdings.allocator.export(block)?;
-        holdings.lease = Some(lease);
+        let block = resources.block.insert(resources.allocator.allocate_with(request)?);
+        let Exported { lease, layout, .. } = resources.allocator.export(block)?;
+        resources.lease = Some(lease);
         let own = block.range(0, total)?;
         let pad = own.range(pad_offset, SymmetricMemory::PAD_BYTES)?;
         transfer.fill(handle, pad.address(), pad.size(), 0)?;
-        let descriptor = open_page(&holdings.allocator, lease, layout.pages()?.start)?;
+        let descriptor = open_page(&resources.allocator, lease, layout.pages()?.start)?;
         streams.synchronize_stream(handle)?;
-        Ok((Self { holdings, bytes, pad_offset, stream: handle, own, layout }, descriptor))
+        Ok((Self { resources, bytes, pad_offset, stream: handle, own, layout }, descriptor))
     }
 
     fn import(&mut self, peer: &Peer) -> Result<Span> {
-        let allocator = &self.holdings.allocator;
+        let allocator = &self.resources.allocator;
         let import = allocator.begin_import(peer.exporter, &peer.layout)?;
-        self.holdings.imports.push(import);
+        self.resources.imports.push(import);
         map_page(allocator, import, peer.layout.pages()?.start, &peer.descriptor)?;
         match allocator.import_status(import)? {
             ImportStatus::Ready(span) => Ok(span),
@@ -111,26 +112,27 @@ impl Meeting {
     }
 
     fn complete(mut self, rank: u32, peers: Vec<Peer>) -> Result<SymmetricMemory> {
-        let mut wholes = peers.iter().map(|peer| self.import(peer)).collect::<Result<Vec<_>>>()?;
-        wholes.insert(rank as usize, self.own);
+        let mut allocations =
+            peers.iter().map(|peer| self.import(peer)).collect::<Result<Vec<_>>>()?;
+        allocations.insert(rank as usize, self.own);
         let parts = |offset, size| -> crate::Result<Vec<_>> {
-            wholes.iter().map(|whole| whole.range(offset, size)).collect()
+            allocations.iter().map(|allocation| allocation.range(offset, size)).collect()
         };
         let (buffers, pads) =
             (parts(0, self.bytes)?, parts(self.pad_offset, SymmetricMemory::PAD_BYTES)?);
         let (offset, size) =
-            (self.pad_offset + SymmetricMemory::PAD_BYTES, 8 * wholes.len() as u64);
+            (self.pad_offset + SymmetricMemory::PAD_BYTES, 8 * allocations.len() as u64);
         let tables = [self.own.range(offset, size)?, self.own.range(offset + size, size)?];
         let entries: Vec<_> =
             buffers.iter().chain(&pads).flat_map(|it| it.address().0.to_le_bytes()).collect();
-        transfer(&self.holdings.allocator)?.write(self.stream, &entries, tables[0].address())?;
+        transfer(&self.resources.allocator)?.write(self.stream, &entries, tables[0].address())?;
         Ok(SymmetricMemory {
             rank,
             buffers,
             pads,
             tables,
             timed_out: false.into(),
-            holdings: self.holdings,
+            resources: self.resources,
         })
     }
 }
@@ -145,32 +147,32 @@ impl Group {
         stream: StreamId,
     ) -> Result<SymmetricMemory> {
         let deadline = self.deadline();
-        let (meeting, descriptor) = Meeting::prepare(allocator, (bytes, stream), self.ranks())
+        let (local, descriptor) = LocalBuffer::prepare(allocator, (bytes, stream), self.ranks())
             .map_err(|error| self.fail_round(error, deadline))?;
-        let peers = self.swap_buffers(&meeting, descriptor, deadline)?;
+        let peers = self.exchange_buffers(&local, descriptor, deadline)?;
         // If any two ranks disagree then every rank sees one that differs, so all stop here.
-        if let Some(odd) = peers.iter().find(|peer| peer.bytes != bytes) {
-            let error = ShareError::SizeMismatch { ours: bytes, theirs: odd.bytes };
-            return Err(error.of_rank(odd.rank));
+        if let Some(different) = peers.iter().find(|peer| peer.bytes != bytes) {
+            let error = ShareError::SizeMismatch { ours: bytes, theirs: different.bytes };
+            return Err(error.of_rank(different.rank));
         }
-        let memory = meeting.complete(self.rank(), peers);
+        let memory = local.complete(self.rank(), peers);
         let memory = memory.map_err(|error| self.fail_round(error, deadline))?;
-        self.round(&Message::Done, None, deadline, |_, heard| match heard.0 {
+        self.round(&Message::Done, None, deadline, |_, received| match received.0 {
             Message::Done => Ok(()),
             _ => Err(ShareError::Unexpected),
         })?;
         Ok(memory)
     }
 
-    fn swap_buffers(
+    fn exchange_buffers(
         &mut self,
-        own: &Meeting,
+        own: &LocalBuffer,
         page: OwnedFd,
         deadline: Deadline,
     ) -> Result<Vec<Peer>> {
         let message =
             Message::Buffer { exporter: process_number(), bytes: own.bytes, layout: own.layout };
-        self.round(&message, Some(page.as_fd()), deadline, |rank, heard| match heard {
+        self.round(&message, Some(page.as_fd()), deadline, |rank, received| match received {
             (Message::Buffer { exporter, bytes, layout }, Some(descriptor)) => {
                 Ok(Peer { rank, exporter, bytes, layout, descriptor })
             }

@@ -1,4 +1,4 @@
-//! The exporter's side of a connection. Leases end as the last holder of their offer lets go.
+//! The exporter's side of a connection.
 
 use super::transport::Deadline;
 use super::{Exported, Message, Result, ShareError, Transport, open_page, process_number};
@@ -8,14 +8,15 @@ use std::collections::HashMap;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-/// The blocks behind one ticket.
+/// The blocks behind one ticket. The ticket and each import share it, and the last to let go ends
+/// the leases.
 #[derive(Debug)]
-pub(super) struct Offer {
+pub(super) struct LeasedBlocks {
     pub(super) allocator: Arc<Allocator>,
     pub(super) blocks: Vec<Exported>,
 }
 
-impl Drop for Offer {
+impl Drop for LeasedBlocks {
     fn drop(&mut self) {
         self.blocks.iter().for_each(|block| drop(self.allocator.end_lease(block.lease)));
     }
@@ -24,53 +25,55 @@ impl Drop for Offer {
 #[derive(Debug, Default)]
 pub(super) struct Tickets {
     /// Good for any number of imports.
-    pub(super) standing: HashMap<u64, Arc<Offer>>,
+    pub(super) reusable: HashMap<u64, Arc<LeasedBlocks>>,
     /// Good for one.
-    pub(super) single: HashMap<u64, Arc<Offer>>,
+    pub(super) one_time: HashMap<u64, Arc<LeasedBlocks>>,
     pub(super) connections: usize,
 }
 
-/// What an exporter shares with its threads.
+/// An exporter's tickets, which it shares with the threads that serve importers.
 #[derive(Debug, Default)]
-pub(super) struct Desk {
+pub(super) struct Registry {
     pub(super) tickets: Mutex<Tickets>,
     pub(super) changed: Condvar,
 }
 
-impl Desk {
+impl Registry {
     /// Answers an importer, on a thread of its own, until it has gone.
     pub(super) fn serve(self: &Arc<Self>, transport: Box<dyn Transport>) -> Result<()> {
         self.tickets.lock().connections += 1;
-        let session = Session { transport, held: HashMap::new(), desk: Seat(self.clone()) };
+        let session =
+            Session { transport, held: HashMap::new(), guard: ConnectionGuard(self.clone()) };
         std::thread::Builder::new().name("pagequilt-export".into()).spawn(|| session.run())?;
         Ok(())
     }
 }
 
-/// Counts among the desk's connections.
-struct Seat(Arc<Desk>);
+/// Counts as one open connection until it is dropped.
+struct ConnectionGuard(Arc<Registry>);
 
-impl Drop for Seat {
+impl Drop for ConnectionGuard {
     fn drop(&mut self) {
         self.0.tickets.lock().connections -= 1;
         self.0.changed.notify_all();
     }
 }
 
-/// The seat is dropped last, so that an idle exporter has nothing left to close.
+/// One importer's connection.
 struct Session {
     transport: Box<dyn Transport>,
-    /// An offer for each time that this importer was granted it.
-    held: HashMap<u64, Vec<Arc<Offer>>>,
-    desk: Seat,
+    /// By token, one reference for each import that has not been released.
+    held: HashMap<u64, Vec<Arc<LeasedBlocks>>>,
+    /// Dropped last, so that the exporter is idle only once the leases and the socket are gone.
+    guard: ConnectionGuard,
 }
 
 impl Session {
     fn run(mut self) {
         loop {
-            let outcome = match self.answer_next() {
+            let outcome = match self.handle_next_request() {
                 Err(error @ (ShareError::Closed | ShareError::Io(_))) => Err(error),
-                Err(error) => self.say(&Message::failure(&error)),
+                Err(error) => self.send_message(&Message::failure(&error)),
                 Ok(()) => Ok(()),
             };
             match outcome {
@@ -86,46 +89,52 @@ impl Session {
         std::mem::forget(std::mem::take(&mut self.held));
     }
 
-    fn say(&mut self, message: &Message) -> Result<()> {
-        self.transport.say(message, None, Deadline::NEVER)
+    fn send_message(&mut self, message: &Message) -> Result<()> {
+        self.transport.send_message(message, None, Deadline::NEVER)
     }
 
-    fn answer_next(&mut self) -> Result<()> {
-        match self.transport.hear(Deadline::NEVER)?.0 {
+    fn handle_next_request(&mut self) -> Result<()> {
+        match self.transport.receive_message(Deadline::NEVER)?.0 {
             Message::Request { token } => self.grant(token),
             Message::Want { token, block, page } => {
-                let offer = self.held.get(&token).and_then(|offers| offers.first());
-                let offer = offer.ok_or(ShareError::Unexpected)?;
-                let block = offer.blocks.get(block as usize).ok_or(ShareError::Unexpected)?;
-                let descriptor = open_page(&offer.allocator, block.lease, page)?;
-                self.transport.say(&Message::Done, Some(descriptor.as_fd()), Deadline::NEVER)
+                let leased = self.held.get(&token).and_then(|grants| grants.first());
+                let leased = leased.ok_or(ShareError::Unexpected)?;
+                let block = leased.blocks.get(block as usize).ok_or(ShareError::Unexpected)?;
+                let descriptor = open_page(&leased.allocator, block.lease, page)?;
+                self.transport.send_message(
+                    &Message::Done,
+                    Some(descriptor.as_fd()),
+                    Deadline::NEVER,
+                )
             }
             Message::Release { token } => {
-                let mut offers = self.held.remove(&token).ok_or(ShareError::Unexpected)?;
-                offers.pop();
-                if !offers.is_empty() {
-                    self.held.insert(token, offers);
+                let mut grants = self.held.remove(&token).ok_or(ShareError::Unexpected)?;
+                grants.pop();
+                if !grants.is_empty() {
+                    self.held.insert(token, grants);
                 }
-                self.say(&Message::Done)
+                self.send_message(&Message::Done)
             }
             _ => Err(ShareError::Unexpected),
         }
     }
 
     fn grant(&mut self, token: u64) -> Result<()> {
-        let offer = {
-            let mut tickets = self.desk.0.tickets.lock();
-            tickets.single.remove(&token).or_else(|| tickets.standing.get(&token).cloned())
+        let leased = {
+            let mut tickets = self.guard.0.tickets.lock();
+            tickets.one_time.remove(&token).or_else(|| tickets.reusable.get(&token).cloned())
         };
-        let Some(offer) = offer else {
-            return self.say(&Message::failure("the ticket is spent, withdrawn or another's"));
+        let Some(leased) = leased else {
+            return self
+                .send_message(&Message::failure("the ticket is spent, withdrawn or another's"));
         };
-        self.held.entry(token).or_default().push(offer.clone());
-        self.say(&Message::Grant {
+        self.held.entry(token).or_default().push(leased.clone());
+        self.send_message(&Message::Grant {
             exporter: process_number(),
-            blocks: offer.blocks.len() as u32,
+            blocks: leased.blocks.len() as u32,
         })?;
-        (offer.blocks.iter())
-            .try_for_each(|it| self.say(&Message::Block { layout: it.layout, tag: it.tag }))
+        (leased.blocks.iter()).try_for_each(|it| {
+            self.send_message(&Message::Block { layout: it.layout, tag: it.tag })
+        })
     }
 }

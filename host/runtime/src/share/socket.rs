@@ -115,7 +115,8 @@ impl Transport for Socket {
             let data = &mut [IoSliceMut::new(&mut bytes)];
             net::recvmsg(&self.0, data, &mut control, RecvFlags::CMSG_CLOEXEC)
         };
-        // A peer that left packets unread is reported once, ahead of its own last words.
+        // If the peer closed with packets unread, the first read fails with ECONNRESET. What it sent
+        // before closing comes with the next.
         let received = when_ready(&self.0, PollFlags::IN, timeout, || match receive() {
             Err(Errno::CONNRESET) => receive(),
             answer => answer,

@@ -1,6 +1,6 @@
 //! Symmetric memory, once its ranks have met: tables and signals.
 
-use super::rendezvous::Holdings;
+use super::rendezvous::Resources;
 use super::{Result, ShareError};
 use crate::hal::{ErrorKind, Signals, StreamHandle};
 use crate::{Address, Error, Feature, Span, StreamId};
@@ -20,7 +20,7 @@ pub struct SymmetricMemory {
     pub(super) tables: [Span; 2],
     /// A signal that comes after its time-out would let a later barrier pass early.
     pub(super) timed_out: AtomicBool,
-    pub(super) holdings: Holdings,
+    pub(super) resources: Resources,
 }
 
 impl SymmetricMemory {
@@ -119,7 +119,7 @@ impl SymmetricMemory {
     }
 
     fn signals(&self, stream: StreamId) -> Result<(&dyn Signals, StreamHandle)> {
-        let allocator = &self.holdings.allocator;
+        let allocator = &self.resources.allocator;
         let signals = allocator.device().signals().ok_or(Error::Unsupported(Feature::Signals))?;
         Ok((signals, allocator.stream_handle(stream)?))
     }

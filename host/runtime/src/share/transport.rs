@@ -107,7 +107,7 @@ impl Deadline {
 }
 
 impl dyn Transport + '_ {
-    pub(super) fn say(
+    pub(super) fn send_message(
         &mut self,
         message: &Message,
         descriptor: Option<BorrowedFd<'_>>,
@@ -117,7 +117,7 @@ impl dyn Transport + '_ {
     }
 
     /// A [`Message::Failed`] becomes [`ShareError::Refused`].
-    pub(super) fn hear(&mut self, deadline: Deadline) -> Result<Received> {
+    pub(super) fn receive_message(&mut self, deadline: Deadline) -> Result<Received> {
         let packet = self.receive(deadline.left())?;
         match Message::parse(&packet.bytes)? {
             Message::Failed(reason) => Err(ShareError::Refused(reason)),

@@ -8,9 +8,10 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-pub(super) struct Link {
+pub(super) struct Connection {
     transport: Mutex<Box<dyn Transport>>,
-    /// An answer may be missing or late. The link stays open, as other imports rely on it.
+    /// Set once a reply is missing or late, since the next one could be taken for it. The connection
+    /// stays open, because closing it would end the leases of other imports.
     broken: AtomicBool,
 }
 
@@ -20,7 +21,7 @@ pub(super) struct Grant {
     pub(super) blocks: Vec<(Layout, Tag)>,
 }
 
-impl Link {
+impl Connection {
     pub(super) fn new(transport: impl Transport + 'static) -> Self {
         Self { transport: Mutex::new(Box::new(transport)), broken: false.into() }
     }
@@ -29,10 +30,10 @@ impl Link {
         self.broken.load(Ordering::Relaxed)
     }
 
-    /// Asks one thing. `read` gets the first message of the answer, and may hear more.
-    fn ask<T>(
+    /// Sends one request. `read` gets the first message of the reply, and may receive more.
+    fn round_trip<T>(
         &self,
-        question: &Message,
+        request: &Message,
         timeout: Duration,
         read: impl FnOnce(Received, &mut dyn Transport) -> Result<T>,
     ) -> Result<T> {
@@ -41,37 +42,38 @@ impl Link {
             return Err(ShareError::Broken);
         }
         let deadline = Deadline::after(timeout);
-        let answer = (transport.say(question, None, deadline))
-            .and_then(|()| read(transport.hear(deadline)?, &mut **transport));
-        let in_step =
-            matches!(answer, Ok(_) | Err(ShareError::Refused(_) | ShareError::OutOfDescriptors));
-        self.broken.store(!in_step, Ordering::Relaxed);
-        answer
+        let reply = (transport.send_message(request, None, deadline))
+            .and_then(|()| read(transport.receive_message(deadline)?, &mut **transport));
+        let still_in_sync =
+            matches!(reply, Ok(_) | Err(ShareError::Refused(_) | ShareError::OutOfDescriptors));
+        self.broken.store(!still_in_sync, Ordering::Relaxed);
+        reply
     }
 
     pub(super) fn request(&self, token: u64, timeout: Duration) -> Result<Grant> {
-        self.ask(&Message::Request { token }, timeout, |(answer, _), transport| {
-            let Message::Grant { exporter, blocks } = answer else {
+        self.round_trip(&Message::Request { token }, timeout, |(reply, _), transport| {
+            let Message::Grant { exporter, blocks } = reply else {
                 return Err(ShareError::Unexpected);
             };
-            let blocks = (0..blocks).map(|_| match transport.hear(Deadline::after(timeout))?.0 {
-                Message::Block { layout, tag } => Ok((layout, tag)),
-                _ => Err(ShareError::Unexpected),
-            });
+            let blocks =
+                (0..blocks).map(|_| match transport.receive_message(Deadline::after(timeout))?.0 {
+                    Message::Block { layout, tag } => Ok((layout, tag)),
+                    _ => Err(ShareError::Unexpected),
+                });
             Ok(Grant { exporter, blocks: blocks.collect::<Result<_>>()? })
         })
     }
 
     pub(super) fn fetch(&self, want: &Message, timeout: Duration) -> Result<OwnedFd> {
-        self.ask(want, timeout, |answer, _| match answer {
+        self.round_trip(want, timeout, |reply, _| match reply {
             (Message::Done, Some(descriptor)) => Ok(descriptor),
             _ => Err(ShareError::Unexpected),
         })
     }
 
-    /// If the exporter cannot be told, the leases end when the link is closed.
+    /// If the exporter cannot be told, the leases end when the connection is closed.
     pub(super) fn release(&self, token: u64, timeout: Duration) {
-        let _ = self.ask(&Message::Release { token }, timeout, |answer, _| match answer.0 {
+        let _ = self.round_trip(&Message::Release { token }, timeout, |reply, _| match reply.0 {
             Message::Done => Ok(()),
             _ => Err(ShareError::Unexpected),
         });
