@@ -1,4 +1,5 @@
-use crate::{limits, snapshot::PickleProblem, trace::RowProblem};
+use crate::snapshot::{HOW_TO_RECORD, PickleProblem};
+use crate::{ForeignKind, limits, trace::RowProblem};
 use std::io;
 
 /// Why a file could not be read.
@@ -71,6 +72,17 @@ pub enum Error {
         /// What is wrong with it.
         problem: RowProblem,
     },
+    /// The file is of a known kind, which is neither a trace nor a snapshot.
+    #[error("this is {0}.\n{HOW_TO_RECORD}")]
+    Foreign(ForeignKind),
+    /// A small gzipped pickle would fill far more memory than any snapshot of its size.
+    #[error(
+        "the pickle unpacks to more values than the limit allows, which is {} MiB of memory and \
+         {} KiB for each byte of the file; if it is a real snapshot, gunzip it first",
+        limits::PICKLE_MEMORY >> 20,
+        limits::PICKLE_MEMORY_A_BYTE >> 10
+    )]
+    Inflated,
 }
 
 impl Error {

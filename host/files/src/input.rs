@@ -1,7 +1,9 @@
 //! Opening files, and telling the formats apart by their first bytes.
 
-use crate::{Error, Snapshot, Trace, limits, snapshot, trace};
+use crate::snapshot::{self, Allowance};
+use crate::{Error, Snapshot, Trace, limits, trace};
 use flate2::read::MultiGzDecoder;
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, Cursor, Read};
 use std::path::Path;
@@ -41,11 +43,12 @@ pub fn open(path: impl AsRef<Path>) -> Result<Input, Error> {
 ///
 /// It buffers `source` itself. The [crate's page](crate) has an example.
 pub fn read(source: impl Read) -> Result<Input, Error> {
-    match starts_with(source, GZIP_MAGIC)? {
-        (true, source) => {
-            read_plain(&mut MultiGzDecoder::new(source), limits::MAX_FILE_BYTES).map_err(name_cut)
-        }
-        (false, mut source) => read_plain(&mut source, limits::MAX_FILE_BYTES),
+    let count = Cell::new(0);
+    let allowance = || limits::PICKLE_MEMORY + limits::PICKLE_MEMORY_A_BYTE * count.get();
+    let read = |source: &mut dyn Read| read_plain(source, limits::MAX_FILE_BYTES, &allowance);
+    match starts_with(Counted { source, count: &count, limit: u64::MAX }, GZIP_MAGIC)? {
+        (true, source) => read(&mut MultiGzDecoder::new(source)).map_err(name_cut),
+        (false, mut source) => read(&mut source),
     }
 }
 
@@ -60,9 +63,9 @@ fn name_cut(error: Error) -> Error {
     }
 }
 
-fn read_plain(source: &mut dyn Read, limit: u64) -> Result<Input, Error> {
-    match starts_with(Capped { source, left: limit }, PICKLE_MAGIC)? {
-        (true, mut source) => snapshot::read(&mut source).map(Input::Snapshot),
+fn read_plain(source: &mut dyn Read, limit: u64, allowance: Allowance) -> Result<Input, Error> {
+    match starts_with(Counted { source, count: &Cell::new(0), limit }, PICKLE_MAGIC)? {
+        (true, mut source) => snapshot::read(&mut source, allowance).map(Input::Snapshot),
         (false, mut source) => trace::read(&mut source).map(Input::Trace),
     }
 }
@@ -74,16 +77,20 @@ fn starts_with<R: Read>(mut source: R, magic: &[u8]) -> io::Result<(bool, impl R
     Ok((head == magic, Cursor::new(head).chain(source)))
 }
 
-/// Fails past a size, where `Read::take` would pass a cut file off as a whole one.
-struct Capped<R> {
+/// Counts bytes. It fails past a limit, where `Read::take` would pass a cut file off as a whole one.
+struct Counted<'a, R> {
     source: R,
-    left: u64,
+    count: &'a Cell<u64>,
+    limit: u64,
 }
 
-impl<R: Read> Read for Capped<R> {
+impl<R: Read> Read for Counted<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.source.read(buffer)?;
-        self.left = self.left.checked_sub(count as u64).ok_or(io::ErrorKind::FileTooLarge)?;
+        self.count.set(self.count.get() + count as u64);
+        if self.count.get() > self.limit {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
         Ok(count)
     }
 }
@@ -96,7 +103,35 @@ mod tests {
     fn a_stream_past_the_limit_is_refused_rather_than_cut() {
         let text = b"op,id,bytes\nalloc,1,2\n";
         let size = text.len() as u64;
-        assert!(read_plain(&mut &text[..], size).is_ok());
-        assert!(matches!(read_plain(&mut &text[..], size - 1), Err(Error::TooLarge)));
+        assert!(read_plain(&mut &text[..], size, &|| 0).is_ok());
+        assert!(matches!(read_plain(&mut &text[..], size - 1, &|| 0), Err(Error::TooLarge)));
+    }
+
+    #[test]
+    fn every_way_for_a_pickle_to_fill_memory_meets_the_allowance() {
+        let long_text = [&b"\x8c\xff"[..], &[b'x'; 255], b"0"].concat();
+        let pieces: [(&str, &[u8]); 8] = [
+            ("lists", b"]a"),
+            ("dicts", b"}a"),
+            ("numbers", b"K\x05a"),
+            ("items", b"Na"),
+            ("the stack", b"N"),
+            ("the memo", b"\x94"),
+            ("lists that grow", b"]NaNa0"),
+            ("text", &long_text),
+        ];
+        for (what, piece) in pieces {
+            let pickle = [b"\x80\x04]", &piece.repeat(400_000 / piece.len())[..]].concat();
+            let result = read_plain(&mut &pickle[..], u64::MAX, &|| 1 << 17);
+            assert!(matches!(result, Err(Error::Inflated)), "{what}: {result:?}");
+        }
+    }
+
+    #[test]
+    fn what_is_made_of_a_pickles_values_counts_too() {
+        let segment = b"}(\x8c\x07addressK\x01\x8c\x0atotal_sizeK\x01\x8c\x06blocks]u";
+        let pickle = [b"\x80\x04](", &segment[..], &b"2".repeat(10_000), b"e."].concat();
+        let read = |bytes| read_plain(&mut &pickle[..], u64::MAX, &move || bytes);
+        assert!(matches!(read(1 << 17), Err(Error::Inflated)) && read(1 << 21).is_ok());
     }
 }

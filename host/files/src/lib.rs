@@ -14,6 +14,7 @@
 #![forbid(unsafe_code)]
 
 mod error;
+mod foreign;
 mod input;
 mod limits;
 mod output;
@@ -21,7 +22,9 @@ pub mod snapshot;
 pub mod trace;
 
 pub use error::Error;
+pub use foreign::ForeignKind;
 pub use input::{Input, open, read};
 pub use limits::MAX_FILE_BYTES;
+pub use output::replace;
 pub use snapshot::Snapshot;
 pub use trace::Trace;

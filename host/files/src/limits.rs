@@ -15,3 +15,8 @@ pub(crate) const NESTING: usize = 100;
 pub(crate) const VALUES: usize = 1 << 29;
 /// The most values that may wait on a pickle's stack for their container.
 pub(crate) const STACK: usize = 1 << 26;
+/// The memory that reading any pickle may take.
+pub(crate) const PICKLE_MEMORY: u64 = 256 << 20;
+/// What it may take on top, for each byte of the file before decompression. The most repetitive
+/// history that an allocator can record needs about three quarters of this.
+pub(crate) const PICKLE_MEMORY_A_BYTE: u64 = 2048;

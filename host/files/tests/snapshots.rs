@@ -172,3 +172,57 @@ fn shared_references_do_not_multiply() {
     let result = read(&pickle(&repeated(&segment, 1, 100_000))[..]);
     assert!(matches!(result, Err(Error::Repetitive)));
 }
+
+#[test]
+fn an_old_blocks_frames_and_size_lie_under_its_history() {
+    let list = |item: Vec<u8>| [b"]", &item[..], b"a"].concat();
+    let frame = dict(&[("name", &text("build")), ("filename", &text("m.py")), ("line", b"K\x0c")]);
+    let history = list(dict(&[("real_size", b"K\x64"), ("frames", &list(frame))]));
+    let state = text("active_allocated");
+    let blocks = list(dict(&[("size", b"K\x80"), ("state", &state), ("history", &history)]));
+    let segment = dict(&[("address", b"K\x00"), ("total_size", b"K\x80"), ("blocks", &blocks)]);
+    let block = &snapshot(read(&pickle(&list(segment))[..])).segments[0].blocks[0];
+    assert_eq!((block.requested_bytes, &*block.frames[0]), (100, &Frame::new("build", "m.py", 12)));
+}
+
+/// The file is the real 2.16's; `data/record.py` is the job.
+#[test]
+fn a_recent_pytorchs_annotations_temporaries_pools_and_host_memory_are_understood() {
+    const MIB: u64 = 1 << 20;
+    let mut recorded = snapshot(open("tests/data/torch-2.16.pickle"));
+    let job = recorded.job(0).unwrap();
+    let sizes = job.trace.events().iter().filter_map(|event| match event {
+        Event::Alloc { bytes, .. } => Some(bytes / MIB),
+        _ => None,
+    });
+    assert_eq!(sizes.collect::<Vec<_>>(), [200, 192, 8, 300, 8, 64]);
+    assert_eq!((job.trace.peak_bytes(), job.peak_reserved_bytes()), (372 * MIB, 564 * MIB));
+    assert_eq!((job.gap, job.pools.len(), job.pools[0].requests.len()), (None, 1, 1));
+    assert!(recorded.host.reserved_bytes == 4 * MIB && recorded.host.history_events > 0);
+
+    let mut saved = Vec::new();
+    recorded.write(&mut saved).unwrap();
+    recorded.host = Default::default();
+    assert!(snapshot(read(&saved[..])) == recorded);
+}
+
+#[test]
+fn before_2_15_a_temporary_block_is_tagged_in_the_users_own_text() {
+    for (metadata, kept) in [
+        ("mallocWithAddress", 1),
+        ("phase one\nmallocWithAddress", 1),
+        ("testing mallocWithAddress", 3),
+        ("", 3),
+    ] {
+        let entry = |(action, address)| {
+            let (action, at, own) = (text(action), [b'K', address], text(metadata));
+            dict(&[("action", &action), ("addr", &at), ("size", &at), ("user_metadata", &own)])
+        };
+        let entries = [("alloc", 1), ("alloc", 2), ("free_completed", 1)].map(entry).concat();
+        let histories = [b"]](", &entries[..], b"ea"].concat();
+        let top = dict(&[("segments", b"]"), ("device_traces", &histories)]);
+        let history = &snapshot(read(&pickle(&top)[..])).histories[0];
+        assert_eq!(history.len(), kept, "{metadata}");
+        assert!(history.iter().any(|entry| entry.address == 2));
+    }
+}

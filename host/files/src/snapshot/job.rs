@@ -1,6 +1,7 @@
 //! One device's history, as a trace that can be replayed.
 
-use super::{Action, Entry, Segment, Snapshot, Stack, State};
+use super::pools::PoolFinder;
+use super::{Action, Entry, Gap, PrivatePool, Segment, Snapshot, Stack, State};
 use crate::trace::{RowProblem, TraceBuilder};
 use crate::{Error, Trace};
 use foldhash::HashSet;
@@ -19,6 +20,10 @@ pub struct Job {
     pub reserved: Vec<(usize, u64)>,
     /// The requests that ran out of memory. The trace leaves them out.
     pub failures: Vec<Failure>,
+    /// The private pools that some of the trace's requests went to.
+    pub pools: Vec<PrivatePool>,
+    /// Set if the trace's peak is not the job's, so that it must not be held against `reserved`.
+    pub gap: Option<Gap>,
 }
 
 /// A request that ran out of memory.
@@ -92,7 +97,8 @@ impl Snapshot {
         job.reserved.push((0, clamp(held)));
 
         let mut trace = TraceBuilder::default();
-        for entry in initial.iter().chain(history) {
+        let mut pools = PoolFinder::new(self, device);
+        for (index, entry) in initial.iter().chain(history).enumerate() {
             let is_live = || trace.stream_of(entry.address).is_some();
             // An address that is handed out again was freed, even if the history omits that.
             if (entry.action == free || entry.action == Action::Alloc) && is_live() {
@@ -114,8 +120,12 @@ impl Snapshot {
                 }
                 _ => {}
             }
+            pools.note(entry, index.checked_sub(initial.len()), trace.events());
         }
-        Ok(Job { trace: trace.finish(), ..job })
+        (job.trace, job.pools) = (trace.finish(), pools.finish());
+        let live_at_start = initial.iter().map(|entry| entry.bytes).fold(0, u64::saturating_add);
+        job.gap = Gap::find(history, &job, live_at_start);
+        Ok(job)
     }
 
     /// Requests for the blocks that the history frees, or ends with, without having allocated them.
@@ -126,7 +136,8 @@ impl Snapshot {
                 seen.insert(entry.address);
             } else if entry.action == free && seen.insert(entry.address) {
                 // Without the entry's frames, which say where the block was freed.
-                initial.push(Entry::new(Action::Alloc, entry.address, entry.bytes, entry.stream));
+                let request = Entry::new(Action::Alloc, entry.address, entry.bytes, entry.stream);
+                initial.push(Entry { pool: entry.pool, ..request });
             }
         }
         for segment in self.segments_on(device) {
@@ -134,7 +145,8 @@ impl Snapshot {
                 if block.state != State::Free && seen.insert(block.address) {
                     let (address, bytes) = (block.address, block.requested_bytes);
                     let entry = Entry::new(Action::Alloc, address, bytes, segment.stream);
-                    initial.push(Entry { frames: block.frames.clone(), ..entry });
+                    let (frames, pool) = (block.frames.clone(), Some(segment.pool));
+                    initial.push(Entry { frames, pool, ..entry });
                 }
             }
         }

@@ -1,13 +1,17 @@
 //! PyTorch's memory snapshots: the pickles that `torch.cuda.memory._dump_snapshot` writes.
 
+mod gap;
 mod job;
 mod opcode;
+mod pools;
 mod read;
 mod unpickle;
 mod values;
 mod write;
 
+pub use gap::Gap;
 pub use job::{Failure, Job};
+pub use pools::PrivatePool;
 pub(crate) use read::read;
 pub use unpickle::PickleProblem;
 
@@ -16,6 +20,14 @@ use std::sync::Arc;
 /// The version that is written. PyTorch's own snapshots have none, and its viewer ignores the key.
 const VERSION: u64 = 1;
 const VERSION_KEY: &str = "pagequilt_version";
+
+/// Advice for someone whose file cannot be used.
+pub const HOW_TO_RECORD: &str = "\
+To record a snapshot, call torch.cuda.memory._record_memory_history() before the job runs, and
+torch.cuda.memory._dump_snapshot(\"snapshot.pickle\") after it.";
+
+/// Gives the memory that reading may take. It grows as the file is read.
+pub(crate) type Allowance<'a> = &'a dyn Fn() -> u64;
 
 /// The state of an allocator, and the history that led to it.
 ///
@@ -36,6 +48,18 @@ pub struct Snapshot {
     pub histories: Vec<Vec<Entry>>,
     /// The config string that the job ran with.
     pub settings: String,
+    /// The pinned host memory that was recorded too. It is read only as totals, and not written.
+    pub host: HostMemory,
+}
+
+/// What a snapshot says of pinned host memory, which PyTorch can record from 2.14.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HostMemory {
+    /// The bytes held at the end.
+    pub reserved_bytes: u64,
+    /// The length of its history.
+    pub history_events: usize,
 }
 
 /// A run of addresses with memory behind them.
@@ -123,16 +147,19 @@ pub struct Entry {
     pub time_us: u64,
     /// Where it happened.
     pub frames: Stack,
+    /// The pool's id, which PyTorch records from 2.12.
+    pub pool: Option<(u64, u64)>,
 }
 
 impl Entry {
-    /// An entry at time 0, with no frames.
+    /// An entry at time 0, with no frames and no pool.
     pub fn new(action: Action, address: u64, bytes: u64, stream: u64) -> Self {
-        Self { action, address, bytes, stream, time_us: 0, frames: Stack::default() }
+        Self { action, address, bytes, stream, time_us: 0, frames: Stack::default(), pool: None }
     }
 }
 
-/// What an entry records. The reader skips entries with other actions.
+/// What an entry records. The reader skips entries with other actions, such as `annotate`, and
+/// those for the allocator's own temporary blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Action {

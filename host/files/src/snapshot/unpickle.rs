@@ -4,10 +4,14 @@
 //! General pickle crates build a tree, which copies a value for each reference to it. A snapshot
 //! is mostly references to frames, and a hostile one can double its size at each level.
 
+use super::Allowance;
 use super::opcode::*;
 use super::values::{Id, Kind, Values};
 use crate::{Error, limits};
 use std::io::{self, BufReader, Read};
+
+/// How many bytes of a pickle are read between two looks at the memory taken.
+const CHECK_INTERVAL: u64 = 1 << 16;
 
 /// What is wrong with a pickle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -61,7 +65,7 @@ impl From<PickleProblem> for Fault {
 }
 
 /// Gives the pickle's values, and the outermost one.
-pub(super) fn unpickle(source: &mut dyn Read) -> Result<(Values, Id), Error> {
+pub(super) fn unpickle(source: &mut dyn Read, allowance: Allowance) -> Result<(Values, Id), Error> {
     let mut machine = Machine {
         source: BufReader::with_capacity(1 << 16, source),
         offset: 0,
@@ -71,8 +75,15 @@ pub(super) fn unpickle(source: &mut dyn Read) -> Result<(Values, Id), Error> {
         marks: Vec::new(),
         memo: Vec::new(),
     };
+    let mut next_check = CHECK_INTERVAL;
     loop {
         let offset = machine.offset;
+        if offset >= next_check {
+            if machine.bytes() as u64 > allowance() {
+                return Err(Error::Inflated);
+            }
+            next_check = offset + CHECK_INTERVAL;
+        }
         match machine.step() {
             Ok(None) => {}
             Ok(Some(root)) => {
@@ -97,6 +108,10 @@ struct Machine<'a> {
 }
 
 impl Machine<'_> {
+    fn bytes(&self) -> usize {
+        self.values.bytes() + size_of_val(&self.stack[..]) + size_of_val(&self.memo[..])
+    }
+
     /// Runs one instruction, and gives the outermost value after the last.
     fn step(&mut self) -> Result<Option<Id>, Fault> {
         let opcode = self.unsigned::<1>()? as u8;

@@ -53,12 +53,13 @@ pub(super) struct Values {
     text: Vec<u8>,
     items: Vec<Id>,
     grown: Vec<Vec<Id>>,
+    grown_items: usize,
 }
 
 impl Values {
     pub(super) fn new() -> Self {
         let values = vec![Value::Other, Value::Number(0), Value::Number(1)];
-        Self { values, text: Vec::new(), items: Vec::new(), grown: Vec::new() }
+        Self { values, text: Vec::new(), items: Vec::new(), grown: Vec::new(), grown_items: 0 }
     }
 
     fn add(&mut self, value: Value) -> Result<Id, PickleProblem> {
@@ -95,10 +96,12 @@ impl Values {
         self.values[id.0 as usize] = match self.get(id) {
             Value::Grown { index, .. } => {
                 self.grown[index as usize].extend_from_slice(new);
+                self.grown_items += new.len();
                 Value::Grown { kind, depth, index }
             }
             Value::Packed { start, end, .. } if start != end => {
                 self.grown.push([&self.items[start as usize..end as usize], new].concat());
+                self.grown_items += (end - start) as usize + new.len();
                 Value::Grown { kind, depth, index: self.grown.len() as u32 - 1 }
             }
             _ => {
@@ -142,6 +145,12 @@ impl Values {
 
     /// The items of all containers together.
     pub(super) fn total_items(&self) -> usize {
-        self.items.len() + self.grown.iter().map(Vec::len).sum::<usize>()
+        self.items.len() + self.grown_items
+    }
+
+    /// The memory that the values take.
+    pub(super) fn bytes(&self) -> usize {
+        let containers = size_of_val(&self.values[..]) + size_of_val(&self.grown[..]);
+        containers + self.text.len() + self.total_items() * size_of::<Id>()
     }
 }

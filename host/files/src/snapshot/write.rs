@@ -74,9 +74,7 @@ impl<'a> Pickler<'a, '_> {
             p.text("requested_size")?.number(total(&active, |block| block.requested_bytes))?;
             p.text("stream")?.number(segment.stream)?;
             p.text("segment_type")?.text(if segment.is_small { "small" } else { "large" })?;
-            p.text("segment_pool_id")?.number(segment.pool.0)?;
-            p.number(segment.pool.1)?;
-            p.raw(&[TUPLE2])?;
+            p.text("segment_pool_id")?.pool(segment.pool)?;
             p.text("is_expandable")?.raw(&[if segment.is_expandable {
                 NEWTRUE
             } else {
@@ -104,8 +102,17 @@ impl<'a> Pickler<'a, '_> {
             p.text("size")?.number(entry.bytes)?;
             p.text("stream")?.number(entry.stream)?;
             p.text("time_us")?.number(entry.time_us)?;
+            if let Some(pool) = entry.pool {
+                p.text("pool_id")?.pool(pool)?;
+            }
             p.text("frames")?.stack(&entry.frames)
         })
+    }
+
+    fn pool(&mut self, id: (u64, u64)) -> io::Result<()> {
+        self.number(id.0)?;
+        self.number(id.1)?;
+        self.raw(&[TUPLE2])
     }
 
     fn stack(&mut self, stack: &'a Stack) -> io::Result<()> {

@@ -4,7 +4,7 @@ use super::header::Header;
 use super::records::Records;
 use super::{RowProblem, Trace, TraceBuilder, VERSION, number};
 use crate::error::excerpt;
-use crate::{Error, limits};
+use crate::{Error, ForeignKind, limits};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use std::io::{BufReader, Read};
 
@@ -13,7 +13,8 @@ pub(crate) fn read(source: &mut dyn Read) -> Result<Trace, Error> {
         DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source);
     let mut head = Vec::new();
     text.by_ref().take(limits::ROW_BYTES as u64).read_to_end(&mut head)?;
-    let header = Header::find(&head)?;
+    let header = Header::find(&head)
+        .map_err(|error| ForeignKind::of(&head).map_or(error, Error::Foreign))?;
     // The header's own line end is read again, since a line feed may follow a carriage return.
     let line_end = usize::from(matches!(head[header.end - 1], b'\r' | b'\n'));
     let mut rows = BufReader::with_capacity(1 << 16, head[header.end - line_end..].chain(text));
