@@ -25,6 +25,8 @@ pub(crate) enum Error {
     Open { device: String, cause: Box<OpenError> },
     #[error("cannot set up the allocator: {0}")]
     Setup(Box<pagequilt::Error>),
+    #[error("cannot start a thread: {0}; check the limits `ulimit -v` and `ulimit -u`")]
+    Thread(io::Error),
     #[error("{path}: {why}")]
     Stopped { path: String, why: String },
     #[error("{count} found; the first is {first}")]

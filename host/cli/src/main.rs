@@ -1,12 +1,15 @@
 //! The `pagequilt` command.
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod args;
 mod compare;
 mod device;
 mod doctor;
 mod error;
+mod host_memory;
+mod origin;
 mod progress;
+mod recorded;
 mod replay;
 mod report;
 mod settings;

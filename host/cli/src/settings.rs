@@ -3,7 +3,7 @@
 use crate::Error;
 use crate::text::{tame, warn};
 use pagequilt::Config;
-use pagequilt_runtime::config_from_env;
+use pagequilt_runtime::{PytorchSettings, config_from_env};
 
 #[derive(Clone, Default)]
 pub(crate) struct Settings {
@@ -13,15 +13,22 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
-    /// The environment's, with each `--conf` on top. Warns of keys that have no effect.
+    /// The environment's, with each `--conf` on top. Warns of all that is ignored.
     pub(crate) fn load(confs: &[String]) -> Result<Self, Error> {
         let environment = config_from_env()?;
+        environment.warnings.iter().for_each(warn);
         let mut settings = Self { config: environment.config, text: String::new() };
         let report =
             |origin: &str, key: &str| warn(format!("{origin}: `{}` has no effect", tame(key)));
         if let Some(variable) = environment.variable {
             environment.no_effect.iter().for_each(|key| report(variable, key));
-            settings.append(&std::env::var_os(variable).unwrap_or_default().to_string_lossy());
+            let text = std::env::var_os(variable).unwrap_or_default();
+            let text = text.to_string_lossy();
+            // The string must be good for PAGEQUILT_CONF, which takes less than PyTorch's variables.
+            match variable {
+                "PAGEQUILT_CONF" => settings.append(&text),
+                _ => settings.append(&PytorchSettings::read(&text).text()),
+            }
         }
         for conf in confs {
             settings.config.apply(conf, |key| report("--conf", key))?;

@@ -1,6 +1,5 @@
 //! Text for people, and getting it to them.
 
-use pagequilt_files::snapshot::{Frame, Stack};
 use std::io::{self, Write};
 
 /// Writes to standard output. A reader that has gone away, such as `head`, is no error.
@@ -32,16 +31,6 @@ pub(crate) fn tame(text: &str) -> String {
     let mut characters = text.chars().map(|c| if steers(c) { '\u{fffd}' } else { c });
     let start: String = characters.by_ref().take(LONGEST).collect();
     if characters.next().is_some() { start + "…" } else { start }
-}
-
-pub(crate) fn frame(frame: &Frame) -> String {
-    format!("{} ({}:{})", tame(&frame.name), tame(&frame.filename), frame.line)
-}
-
-/// The innermost Python frame, since native ones are the same for every allocation.
-pub(crate) fn origin(stack: &Stack) -> Option<String> {
-    let python = stack.iter().find(|frame| frame.filename.ends_with(".py"));
-    python.or(stack.first()).map(|found| frame(found))
 }
 
 /// `1 step`, `2 steps`.

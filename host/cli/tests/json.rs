@@ -25,11 +25,19 @@ fn replay_keeps_its_fields() {
         &figures,
         "device device_name lag conf completed error ops streams steps peak_requested_bytes
          peak_reserved_bytes page_moves late_moves_per_step host_waits device_waits verified
-         violations first_pass_ms warm_ns_per_op pytorch notes",
+         violations first_pass_ms warm_ns_per_op pytorch notes peak_known peak_address_bytes
+         driver_calls late_driver_calls_per_step",
+    );
+    assert_fields(
+        &figures["driver_calls"],
+        "create_page map unmap release_page grant_access revoke_access reserve unreserve allocate
+         free allocate_on free_on trim_to record_fence record_device_fence fence_passed
+         wait_on_device wait_on_host",
     );
     assert_fields(
         &figures["pytorch"],
-        "device history_events conf peak_reserved_bytes failed_requests final_state",
+        "device history_events conf peak_reserved_bytes failed_requests final_state
+         devices_out_of_memory private_pools host_reserved_bytes",
     );
     assert_fields(
         &figures["pytorch"]["final_state"],
@@ -43,10 +51,11 @@ fn compare_keeps_its_fields() {
     let comparison = run(&["compare", SNAPSHOT, "--json"]).json();
     assert_fields(
         &comparison,
-        "simulated lag peak_requested_bytes pytorch rows notes recommended_conf",
+        "simulated lag peak_requested_bytes pytorch rows notes recommended_conf peak_known",
     );
     assert_fields(
         &comparison["rows"][0],
-        "backing cross_stream conf peak_reserved_bytes page_moves smallest_limit_bytes error",
+        "backing cross_stream conf peak_reserved_bytes page_moves smallest_limit_bytes error
+         driver_calls late_driver_calls_per_step",
     );
 }

@@ -167,3 +167,33 @@ fn a_key_with_no_effect_is_accepted_and_reported() {
         ran.err
     );
 }
+
+#[test]
+fn a_cap_that_our_variable_hides_is_named() {
+    let path = trace("alloc,1,8,0");
+    for args in [&["replay", &path, "--device", "mock"][..], &["compare", &path], &["doctor"]] {
+        let cap = ("PYTORCH_ALLOC_CONF", "per_process_memory_fraction:0.5");
+        let ran = Ran::of(command(args).envs([cap, ("PAGEQUILT_CONF", "slack:2%")]));
+        assert!(ran.code == 0 && ran.err.contains(cap.0) && ran.err.contains(cap.1), "{}", ran.err);
+    }
+}
+
+#[test]
+fn what_only_pytorch_accepts_stays_out_of_the_recommendation() {
+    let path = trace("alloc,1,8,0");
+    let theirs = "max_split_size_mb:512MB,some_later_key:1";
+    let ran = Ran::of(command(&["compare", &path, "--json"]).env("PYTORCH_ALLOC_CONF", theirs));
+    assert!(ran.err.contains("some_later_key"), "{}", ran.err);
+    let json = ran.json();
+    let ours = json["recommended_conf"].as_str().unwrap();
+    assert!(ours.contains("max_split_size_mb:512,"), "{ours}");
+    assert_eq!(replay(&path, &["--conf", ours]).code, 0);
+}
+
+#[test]
+fn under_all_finished_memory_waits_for_every_stream() {
+    let rows = |wait| format!("alloc,0,8,2 alloc,1,64M,0 free,1,, {wait} alloc,2,64M,1");
+    let all = "cross_stream:all_finished";
+    let [own, every] = reserved(&rows("sync,,,0"), "", all);
+    assert_eq!(every - own, 64);
+}

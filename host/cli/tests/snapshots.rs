@@ -2,7 +2,7 @@
 
 mod common;
 
-use common::{MIB, number, replay, run, scratch, trace};
+use common::{MIB, number, replay, run, scratch, store, trace};
 use pagequilt_files::snapshot::{Action, Entry, Frame, State};
 use pagequilt_files::{Input, Snapshot};
 use std::sync::Arc;
@@ -13,12 +13,6 @@ fn load(path: &str) -> Snapshot {
     let path = std::path::Path::new("../..").join(path);
     let Ok(Input::Snapshot(snapshot)) = pagequilt_files::open(path) else { panic!("no snapshot") };
     snapshot
-}
-
-fn store(snapshot: &Snapshot) -> String {
-    let path = scratch("in.pickle.gz");
-    snapshot.save(&path).unwrap();
-    path
 }
 
 #[test]
@@ -87,7 +81,7 @@ fn a_written_snapshot_tiles_its_segments_and_replays_the_same() {
 fn compare_agrees_with_replay_and_its_limits_are_tight() {
     let comparison = run(&["compare", GRAPH_NET, "--json"]).json();
     let rows = comparison["rows"].as_array().unwrap();
-    assert_eq!(rows.len(), 9);
+    assert_eq!(rows.len(), 11);
     for row in rows {
         let conf = row["conf"].as_str().unwrap();
         let free = replay(GRAPH_NET, &["--conf", conf]).json();
@@ -105,7 +99,7 @@ fn compare_says_that_it_simulates_and_ends_with_the_string_to_use() {
     let out = run(&["compare", GRAPH_NET]).out;
     assert!(out.contains("simulated") && out.contains("PyTorch"), "{out}");
     assert!(
-        out.ends_with("\nPAGEQUILT_CONF=expandable_segments:True,cross_stream:finished\n"),
+        out.ends_with("\nPAGEQUILT_CONF=expandable_segments:True,cross_stream:all_finished\n"),
         "{out}"
     );
 
@@ -113,6 +107,22 @@ fn compare_says_that_it_simulates_and_ends_with_the_string_to_use() {
     let out = run(&["compare", &handover, "--lag", "step", "--conf", " 'slack: 2%',"]).out;
     assert!(out.ends_with("=slack:2%,expandable_segments:True,cross_stream:wait\n"), "{out}");
     run(&["compare", &trace(&format!("alloc,1,{},0", u64::MAX))]).assert_fails(1, "out of memory");
+}
+
+#[test]
+fn a_job_that_relies_on_all_finished_is_never_told_to_give_it_up() {
+    let recommended = |path: &str, conf: &str| {
+        let json = run(&["compare", path, "--lag", "step", "--conf", conf, "--json"]).json();
+        json["recommended_conf"].as_str().unwrap().rsplit(',').next().unwrap().to_owned()
+    };
+    let handover = trace("alloc,1,64M,0 free,1,, alloc,2,64M,1");
+    assert_eq!(recommended(&handover, ""), "cross_stream:wait");
+    assert_eq!(recommended(&handover, "cross_stream:all_finished"), "cross_stream:all_finished");
+
+    let mut snapshot = Snapshot::default();
+    let entries = [(Action::Alloc, 0), (Action::FreeCompleted, 0), (Action::Alloc, 1)];
+    snapshot.histories.push(entries.map(|(action, on)| Entry::new(action, 0, 64 * MIB, on)).into());
+    assert_eq!(recommended(&store(&snapshot), ""), "cross_stream:all_finished");
 }
 
 #[test]

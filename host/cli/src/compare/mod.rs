@@ -1,17 +1,18 @@
 //! `pagequilt compare`: the job on the mock, under each backing and `cross_stream` mode.
 
 mod search;
+mod table;
 
 use crate::args::{self, Lag};
 use crate::progress::Progress;
-use crate::replay::{self, Outcome, Setup};
+use crate::recorded::Facts;
+use crate::replay::{self, Calls, Outcome, Setup};
 use crate::settings::Settings;
-use crate::source::{Facts, Source};
-use crate::text::{self, count, ratio, table};
-use crate::{Error, device, report};
-use pagequilt::config::Backing;
-use pagequilt::{Bytes, MIB};
+use crate::source::Source;
+use crate::{Error, device, report, text};
+use pagequilt::config::{Backing, CrossStream};
 use serde::Serialize;
+use std::thread;
 
 const BACKINGS: [(&str, &str); 3] = [
     ("paged", "expandable_segments:True"),
@@ -20,6 +21,7 @@ const BACKINGS: [(&str, &str); 3] = [
 ];
 const ORDERED: &str = "ordered";
 const MODES: [&str; 3] = ["finished", "wait", "never"];
+const ALL_FINISHED: &str = "all_finished";
 
 /// A row earns the recommendation over an earlier, safer one only by saving this share of memory.
 const WORTHWHILE: f64 = 0.05;
@@ -28,6 +30,7 @@ const WORTHWHILE: f64 = 0.05;
 struct Comparison<'a> {
     simulated: bool,
     lag: Lag,
+    peak_known: bool,
     peak_requested_bytes: u64,
     pytorch: Option<&'a Facts>,
     rows: &'a [Row],
@@ -43,6 +46,8 @@ struct Row {
     /// `None` if the job does not complete even with no limit.
     peak_reserved_bytes: Option<u64>,
     page_moves: Option<u64>,
+    driver_calls: Option<Calls>,
+    late_driver_calls_per_step: Option<f64>,
     smallest_limit_bytes: Option<u64>,
     error: Option<String>,
 }
@@ -59,22 +64,33 @@ pub(crate) fn command(args::Compare { job }: &args::Compare) -> Result<(), Error
     let source = Source::load(&job.file, job.from_device)?;
     let simulator = Simulator { source: &source, settings, lag: job.lag };
     let rows = simulator.rows()?;
-    let best = recommend(&rows).ok_or_else(|| Error::Stopped {
+    let best = recommend(&rows, simulator.needs_all_finished()).ok_or_else(|| Error::Stopped {
         path: source.name.clone(),
         why: rows.iter().find_map(|row| row.error.clone()).unwrap_or_default(),
     })?;
     let comparison = Comparison {
         simulated: true,
         lag: job.lag,
+        peak_known: source.shows_peak(),
         peak_requested_bytes: source.trace().peak_bytes(),
         pytorch: source.recorded().map(|recorded| &recorded.facts),
         rows: &rows,
         notes: simulator.notes(&rows, best),
         recommended_conf: &best.conf,
     };
-    text::print(&if job.json { text::json(&comparison) } else { comparison.for_people(&source) })?;
+    text::print(&if job.json {
+        text::json(&comparison)
+    } else if comparison.peak_known {
+        comparison.for_people(&source)
+    } else {
+        table::without_a_peak(&source)
+    })?;
     if let Some(path) = &job.report {
-        let settings = Settings::default().with(&best.conf)?;
+        // The page names its settings, and with no peak that would read as a recommendation.
+        let settings = match comparison.peak_known {
+            true => Settings::default().with(&best.conf)?,
+            false => simulator.settings.clone(),
+        };
         let setup = Setup { sample: true, ..Setup::new(settings, job.lag) };
         report::save(path, &source, &setup, &simulator.run(&setup)?)?;
     }
@@ -82,17 +98,30 @@ pub(crate) fn command(args::Compare { job }: &args::Compare) -> Result<(), Error
 }
 
 impl Simulator<'_> {
-    /// A thread a backing.
+    /// PyTorch's programs rely on `all_finished`, and so do those whose settings ask for it.
+    fn needs_all_finished(&self) -> bool {
+        self.source.recorded().is_some()
+            || self.settings.config.cross_stream == CrossStream::AllFinished
+    }
+
+    /// A thread for each group of rows.
     fn rows(&self) -> Result<Vec<Row>, Error> {
-        let progress = &Progress::new("simulating", (BACKINGS.len() * MODES.len()) as u64);
-        let rows_of = |backing| -> Result<Vec<Row>, Error> {
-            let row = |mode| self.row(backing, mode).inspect(|_| progress.advance(1));
-            MODES.into_iter().map(row).collect()
+        let mut groups: Vec<Vec<_>> =
+            Vec::from(BACKINGS.map(|backing| MODES.map(|mode| (backing, mode)).into()));
+        if self.needs_all_finished() {
+            let own = BACKINGS.into_iter().filter(|&(name, _)| name != ORDERED);
+            groups.push(own.map(|backing| (backing, ALL_FINISHED)).collect());
+        }
+        let progress = &Progress::new("simulating", groups.iter().flatten().count() as u64);
+        let rows_of = |group: Vec<_>| -> Result<Vec<Row>, Error> {
+            let row = |(backing, mode)| self.row(backing, mode).inspect(|_| progress.advance(1));
+            group.into_iter().map(row).collect()
         };
-        std::thread::scope(|scope| {
-            let threads = BACKINGS.map(|backing| scope.spawn(move || rows_of(backing)));
+        thread::scope(|scope| {
+            let start = |group| thread::Builder::new().spawn_scoped(scope, move || rows_of(group));
+            let threads: Result<Vec<_>, _> = groups.into_iter().map(start).collect();
             let mut rows = Vec::new();
-            for thread in threads {
+            for thread in threads.map_err(Error::Thread)? {
                 rows.extend(
                     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?,
                 );
@@ -125,6 +154,8 @@ impl Simulator<'_> {
             cross_stream: mode,
             peak_reserved_bytes: reserved,
             page_moves: reserved.map(|_| free.page_moves),
+            driver_calls: reserved.map(|_| free.calls),
+            late_driver_calls_per_step: free.late_calls_per_step(),
             smallest_limit_bytes: limit.transpose()?.flatten(),
             error: free.failure.map(|failure| failure.describe(self.source)),
             conf: settings.text,
@@ -133,17 +164,14 @@ impl Simulator<'_> {
 
     /// On a device with room for the most wasteful row.
     fn run(&self, setup: &Setup) -> Result<Outcome, Error> {
-        let trace = self.source.trace();
-        replay::run(
-            trace,
-            &device::mock(self.lag, trace.peak_bytes().saturating_mul(16)),
-            setup,
-            None,
-        )
+        let evident =
+            self.source.recorded().map_or(0, |recorded| recorded.facts.peak_reserved_bytes);
+        let bytes = self.source.trace().peak_bytes().max(evident).saturating_mul(16);
+        replay::run(self.source, &device::mock(self.lag, bytes), setup, None)
     }
 
     fn notes(&self, rows: &[Row], best: &Row) -> Vec<String> {
-        let mut notes = self.source.recorded().map(|recorded| recorded.notes()).unwrap_or_default();
+        let mut notes = self.source.notes();
         for row in rows {
             let failed =
                 |error| format!("{}, {} stopped at {error}", row.backing, row.cross_stream);
@@ -154,6 +182,16 @@ impl Simulator<'_> {
                 "Streams finish their work at once here. --lag step shows the other extreme.";
             notes.push(note.to_owned());
         }
+        let contract = match self.needs_all_finished() {
+            true => {
+                "Only the all_finished rows are safe under PyTorch and CuPy, whose programs use\n\
+                     memory on other streams without saying so."
+            }
+            false => {
+                "Under PyTorch or CuPy only cross_stream:all_finished is safe; pass that to --conf."
+            }
+        };
+        notes.push(contract.to_owned());
         if best.cross_stream == "wait" {
             let note = "cross_stream:wait makes streams wait for each other, which can deadlock collectives.";
             notes.push(note.to_owned());
@@ -164,54 +202,11 @@ impl Simulator<'_> {
 
 /// The first row, unless a later one is clearly tighter. The ordered rows show the mock's pool and
 /// not the driver's, which is too little to go by.
-fn recommend(rows: &[Row]) -> Option<&Row> {
-    let own = rows.iter().filter(|row| row.backing != ORDERED);
+fn recommend(rows: &[Row], needs_all_finished: bool) -> Option<&Row> {
+    let safe = rows.iter().filter(|row| !needs_all_finished || row.cross_stream == ALL_FINISHED);
+    let own = safe.filter(|row| row.backing != ORDERED);
     let sized = own.filter_map(|row| Some((row, row.peak_reserved_bytes? as f64)));
     let best =
         sized.reduce(|best, row| if row.1 < best.1 * (1.0 - WORTHWHILE) { row } else { best });
     best.map(|(row, _)| row)
-}
-
-impl Comparison<'_> {
-    fn for_people(&self, source: &Source) -> String {
-        let cells =
-            |names: [&str; 2], reserved: Option<u64>, moves: Option<u64>, limit: Option<u64>| {
-                let ratio = reserved.and_then(|bytes| ratio(bytes, self.peak_requested_bytes));
-                [
-                    Some(names[0].to_owned()),
-                    Some(names[1].to_owned()),
-                    reserved.map(|bytes| Bytes(bytes).to_string()),
-                    ratio.map(|ratio| format!("{ratio:.3}")),
-                    moves.map(|moves| moves.to_string()),
-                    limit.map(|bytes| format!("{} MiB", bytes / MIB)),
-                ]
-                .map(|cell| cell.unwrap_or_else(|| "-".to_owned()))
-            };
-        let heading =
-            ["backing", "cross_stream", "reserved", "÷ requested", "moves", "smallest limit"];
-        let mut lines = vec![heading.map(str::to_owned)];
-        let theirs = self.pytorch.map(|facts| facts.peak_reserved_bytes);
-        lines.extend(theirs.map(|bytes| cells(["PyTorch", "(recorded)"], Some(bytes), None, None)));
-        lines.extend(self.rows.iter().map(|row| {
-            let names = [row.backing, row.cross_stream];
-            cells(names, row.peak_reserved_bytes, row.page_moves, row.smallest_limit_bytes)
-        }));
-
-        let (peak, streams) =
-            (Bytes(self.peak_requested_bytes), count(source.trace().streams(), "stream"));
-        let mut title = format!("{}: a peak of {peak} requested, on {streams}.", source.name);
-        if let Some(facts) = self.pytorch.filter(|facts| !facts.conf.is_empty()) {
-            title += &format!(" PyTorch ran with {}.", facts.conf);
-        }
-        let mut parts = vec![title];
-        parts.extend(source.recorded().map(|recorded| recorded.explain()));
-        parts.push(table(&lines, 2));
-        parts.push(
-            "pagequilt's figures are simulated, with no GPU. The ordered rows only model the driver's pool."
-                .to_owned(),
-        );
-        parts.extend(self.notes.iter().cloned());
-        parts.push(format!("Use:\nPAGEQUILT_CONF={}", text::quoted(self.recommended_conf)));
-        parts.join("\n\n")
-    }
 }

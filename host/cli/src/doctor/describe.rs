@@ -6,12 +6,14 @@ use pagequilt::hal::Quirks;
 use pagequilt::{Bytes, Config, Feature};
 use pagequilt_runtime::{Allocator, Device};
 
-const QUIRKS: [(Quirks, &str); 5] = [
+const QUIRKS: [(Quirks, &str); 7] = [
     (Quirks::NO_DOUBLE_MAP, "a page cannot be mapped twice, so only finished pages move"),
     (Quirks::UNRELIABLE_MAP, "a failed map can report success"),
     (Quirks::MAP_STALLS, "map and unmap wait for the default stream"),
     (Quirks::RELEASE_NEEDS_UNRESERVE, "memory returns only when its addresses are freed"),
     (Quirks::RELEASE_LEAKS, "a released page's memory never returns"),
+    (Quirks::UNMAP_SYNCHRONIZES, "unmap waits for every stream"),
+    (Quirks::MAPPINGS_LOSE_WRITES, "writes to a fresh mapping can be lost"),
 ];
 
 pub(super) fn device(device: &Device, config: &Config) -> String {
@@ -36,6 +38,8 @@ pub(super) fn device(device: &Device, config: &Config) -> String {
     ];
     let answer = |has| if has { "yes" } else { "no" }.to_owned();
     rows.extend(capabilities.map(|(feature, has)| [feature.to_string(), answer(has)]));
+    rows.push(["device-wide fences".to_owned(), answer(device.device_fences().is_some())]);
+    rows.push(["shares the host's memory".to_owned(), answer(device.is_integrated())]);
     rows.push(["checks for --verify".to_owned(), answer(device.probe().is_some())]);
     let quirks = QUIRKS.into_iter().filter(|&(quirk, _)| device.quirks().contains(quirk));
     rows.extend(quirks.map(|(_, meaning)| ["quirk".to_owned(), meaning.to_owned()]));
@@ -54,6 +58,9 @@ fn backing(device: &Device, asked: &Config) -> String {
         (Backing::Ordered, _) => "ordered, since the settings name that backend",
         (Backing::Paged, _) => "paged, since the device has virtual memory",
         (_, Backing::Plain) => "plain, since the settings have expandable_segments:False",
+        _ if device.quirks().contains(Quirks::MAPPINGS_LOSE_WRITES) => {
+            "plain, since this driver's mappings can lose writes"
+        }
         _ => "plain, since the device has no virtual memory",
     };
     answer.to_owned()

@@ -1,21 +1,26 @@
 //! Running a trace through the allocator.
 //!
 //! The clock runs over stretches of events that hold nothing but the allocator's calls. A stretch
-//! ends wherever something else must happen: a wait, queued work, or a sample for the report.
+//! ends wherever something else must happen: a wait, queued work, a change of pool, or a sample
+//! for the report.
 
+use super::meter::Meter;
+use super::pools::Pools;
 use super::workload::Workload;
-use super::{Failure, Outcome, Setup};
+use super::{Failure, Outcome, Setup, tables};
 use crate::Error;
 use crate::args::Lag;
 use crate::device;
 use crate::progress::Progress;
+use crate::source::Source;
 use pagequilt::config::CrossStream;
 use pagequilt::hal::StreamHandle;
-use pagequilt::{Block, Capacity, StreamId};
+use pagequilt::{Block, StreamId};
 use pagequilt_files::Trace;
 use pagequilt_files::trace::Event;
-use pagequilt_runtime::{Allocator, Builder, Device, save};
+use pagequilt_runtime::{Allocator, Device, save};
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// The longest stretch, so that the progress bar moves.
@@ -28,17 +33,19 @@ type Stop = (usize, Box<pagequilt::Error>);
 
 /// An error is one of setting up. What goes wrong in the run itself is in the outcome.
 pub(crate) fn run(
-    trace: &Trace,
+    source: &Source,
     device: &Device,
     setup: &Setup,
     progress: Option<&Progress>,
 ) -> Result<Outcome, Error> {
+    let (trace, meter) = (source.trace(), Arc::new(Meter::new(device.clone())));
+    let capacity = tables::fitted(source, setup, device.total_bytes());
     let builder = Allocator::builder().config(setup.settings.config.clone());
-    let allocator = builder.capacity(capacity(trace)).build(device.clone())?;
+    let allocator = builder.capacity(capacity).build(Device::Other(meter.clone()))?;
     allocator.record_history(setup.record);
     let ops = trace.events().iter().filter(|event| is_call(event)).count();
     let mut outcome = Outcome { device_name: device::name(device), ops, ..Outcome::default() };
-    let mut replay = Replay::new(&allocator, trace, setup)?;
+    let mut replay = Replay::new(&allocator, &meter, source, setup)?;
     for pass in 0..setup.passes {
         let mut first = (pass == 0).then_some(&mut outcome);
         let time = replay.pass(first.as_deref_mut(), progress);
@@ -62,28 +69,19 @@ pub(crate) fn run(
     Ok(outcome)
 }
 
-/// The usual tables, or larger ones for a trace with more blocks than they hold.
-fn capacity(trace: &Trace) -> Capacity {
-    let [blocks, streams] =
-        [trace.slots(), trace.streams()].map(|n| n.try_into().unwrap_or(u32::MAX));
-    let (mut capacity, needed) =
-        (Builder::default_capacity(), Capacity::for_budget(1 << 40, blocks, streams));
-    capacity.blocks = capacity.blocks.max(needed.blocks);
-    capacity.holds = capacity.holds.max(needed.holds);
-    capacity
-}
-
 fn is_call(event: &Event) -> bool {
     matches!(event, Event::Alloc { .. } | Event::Free { .. } | Event::Use { .. })
 }
 
 struct Replay<'a> {
     allocator: &'a Allocator,
+    meter: &'a Meter,
     trace: &'a Trace,
     setup: &'a Setup,
     streams: Vec<StreamId>,
     handles: Vec<StreamHandle>,
     blocks: Vec<Option<Block>>,
+    pools: Pools<'a>,
     workload: Option<Workload<'a>>,
     stretches: Vec<Range<usize>>,
     /// What timing a stretch of no events gives.
@@ -93,24 +91,28 @@ struct Replay<'a> {
 impl<'a> Replay<'a> {
     fn new(
         allocator: &'a Allocator,
-        trace: &'a Trace,
+        meter: &'a Meter,
+        source: &'a Source,
         setup: &'a Setup,
     ) -> pagequilt::Result<Self> {
+        let (trace, pools) = (source.trace(), Pools::new(allocator, source.pools()));
         let streams = (0..trace.streams()).map(|_| allocator.create_stream());
         let streams = streams.collect::<Result<Vec<_>, _>>()?;
         let handles = streams.iter().map(|&stream| allocator.stream_handle(stream));
         let handles = handles.collect::<Result<Vec<_>, _>>()?;
-        let device = allocator.device();
+        let device = meter.device();
         let has_work = setup.verify || (setup.lag == Lag::Step && device::is_mock(device));
         let workload = has_work.then(|| Workload::new(device, trace, setup.verify)).transpose()?;
         Ok(Self {
             allocator,
+            meter,
             trace,
             setup,
             handles,
             streams,
             blocks: (0..trace.slots()).map(|_| None).collect(),
-            stretches: stretches(trace, has_work, setup.sample),
+            stretches: stretches(trace, &pools, has_work, setup.sample),
+            pools,
             workload,
             clock_cost: (0..100).map(|_| Instant::now().elapsed()).min().unwrap_or_default(),
         })
@@ -126,16 +128,21 @@ impl<'a> Replay<'a> {
         for stretch in 0..self.stretches.len() {
             let Range { start, end } = self.stretches[stretch].clone();
             let events = &self.trace.events()[start..end];
-            self.before(events[0]).map_err(|cause| (start, cause.into()))?;
+            let stop = |cause: pagequilt::Error| (start, cause.into());
+            self.before(events[0]).map_err(stop)?;
             if is_call(&events[0]) {
+                let route = self.pools.enter(start).map_err(stop)?;
                 let clock = Instant::now();
-                self.call(events).map_err(|(offset, cause)| (start + offset, cause))?;
+                let called = self.call(events);
                 time += clock.elapsed().saturating_sub(self.clock_cost);
+                self.pools.leave(route).map_err(stop)?;
+                called.map_err(|(offset, cause)| (start + offset, cause))?;
             }
-            self.after(start, events[0]).map_err(|cause| (start, cause.into()))?;
+            self.after(start, events[0]).map_err(stop)?;
             if let Some(outcome) = outcome.as_deref_mut() {
                 self.note_stretch(outcome, events[0], end);
             }
+            self.pools.release_after(end).map_err(stop)?;
             progress.inspect(|progress| progress.advance(events.len() as u64));
         }
         Ok(time)
@@ -181,7 +188,7 @@ impl<'a> Replay<'a> {
                 work.before_use(slot as usize, handle(stream))?
             }
             (Event::Sync { stream }, _) => {
-                self.allocator.device().streams().synchronize_stream(handle(stream))?
+                self.meter.device().streams().synchronize_stream(handle(stream))?
             }
             (Event::Step, _) => self.synchronize()?,
             _ => {}
@@ -204,7 +211,7 @@ impl<'a> Replay<'a> {
         if self.setup.settings.config.cross_stream == CrossStream::Never {
             self.allocator.synchronize()
         } else {
-            Ok(self.allocator.device().streams().synchronize_device()?)
+            Ok(self.meter.device().streams().synchronize_device()?)
         }
     }
 
@@ -216,15 +223,17 @@ impl<'a> Replay<'a> {
                 self.allocator.free(block)?;
             }
         }
+        self.pools.release_all()?;
         self.synchronize()
     }
 
     fn note_stretch(&self, outcome: &mut Outcome, first: Event, passed: usize) {
         if first == Event::Step {
             outcome.moves_by_step.push(self.allocator.stats().page_moves);
+            outcome.calls_by_step.push(self.meter.calls().slow());
         }
         if self.setup.sample {
-            let held = self.allocator.device().held_bytes().unwrap_or(0);
+            let held = self.meter.device().held_bytes().unwrap_or(0);
             match &mut outcome.reserved[..] {
                 [.., (until, bytes)] if *bytes == held => *until = passed,
                 _ => outcome.reserved.push((passed, held)),
@@ -237,8 +246,10 @@ impl<'a> Replay<'a> {
 
     fn note_totals(&self, outcome: &mut Outcome) {
         let stats = self.allocator.stats();
-        outcome.peak_reserved_bytes = self.allocator.device().peak_held_bytes().unwrap_or(0);
+        outcome.peak_reserved_bytes = self.meter.device().peak_held_bytes().unwrap_or(0);
         outcome.page_moves = stats.page_moves;
+        outcome.calls = self.meter.calls();
+        outcome.peak_address_bytes = self.meter.peak_address_bytes();
         (outcome.host_waits, outcome.device_waits) = (stats.host_waits, stats.device_waits);
         if self.setup.sample && outcome.at_peak.is_empty() {
             self.allocator.blocks(&mut outcome.at_peak);
@@ -253,7 +264,7 @@ impl<'a> Replay<'a> {
 }
 
 /// Cuts the trace up. A wait is a stretch of its own, and so is every event if each brings work.
-fn stretches(trace: &Trace, has_work: bool, sample: bool) -> Vec<Range<usize>> {
+fn stretches(trace: &Trace, pools: &Pools, has_work: bool, sample: bool) -> Vec<Range<usize>> {
     let events = trace.events();
     let longest = match (has_work, sample) {
         (true, _) => 1,
@@ -263,7 +274,8 @@ fn stretches(trace: &Trace, has_work: bool, sample: bool) -> Vec<Range<usize>> {
     let (mut stretches, mut start) = (Vec::new(), 0);
     for end in 1..=events.len() {
         let goes_on = is_call(&events[end - 1]) && events.get(end).is_some_and(is_call);
-        if !goes_on || end - start == longest || (sample && end == trace.peak_events()) {
+        let is_sampled = sample && end == trace.peak_events();
+        if !goes_on || end - start == longest || is_sampled || pools.acts_after(end) {
             stretches.push(start..end);
             start = end;
         }

@@ -1,9 +1,14 @@
 //! `pagequilt replay`.
 
+mod calls;
 mod engine;
+mod meter;
+mod pools;
 mod summary;
+mod tables;
 mod workload;
 
+pub(crate) use calls::Calls;
 pub(crate) use engine::run;
 
 use crate::args::{self, Lag};
@@ -37,7 +42,7 @@ impl Setup {
     }
 }
 
-/// What a run showed. Memory, moves and waits are those of the first pass.
+/// What a run showed. Memory, moves, calls and waits are those of the first pass.
 #[derive(Default)]
 pub(crate) struct Outcome {
     pub(crate) device_name: String,
@@ -46,8 +51,12 @@ pub(crate) struct Outcome {
     /// From the device's books.
     pub(crate) peak_reserved_bytes: u64,
     pub(crate) page_moves: u64,
+    pub(crate) calls: Calls,
+    pub(crate) peak_address_bytes: u64,
     /// The page moves so far, at the end of each step.
     pub(crate) moves_by_step: Vec<u64>,
+    /// The same for the slow driver calls.
+    pub(crate) calls_by_step: Vec<u64>,
     pub(crate) host_waits: u64,
     pub(crate) device_waits: u64,
     /// The time in the allocator's calls, for each pass that finished.
@@ -77,6 +86,14 @@ impl Failure {
 }
 
 impl Outcome {
+    pub(crate) fn late_moves_per_step(&self) -> Option<f64> {
+        late_mean(&self.moves_by_step).filter(|_| !self.times.is_empty())
+    }
+
+    pub(crate) fn late_calls_per_step(&self) -> Option<f64> {
+        late_mean(&self.calls_by_step).filter(|_| !self.times.is_empty())
+    }
+
     /// An error if the run stopped early or broke a rule.
     pub(crate) fn verdict(&self, source: &Source) -> Result<(), Error> {
         if let Some(failure) = &self.failure {
@@ -90,6 +107,12 @@ impl Outcome {
             Err(Error::Violations { count, first: first.clone() })
         })
     }
+}
+
+/// The mean over the second half of the steps, which takes in the middle one of an odd number.
+fn late_mean(total_by_step: &[u64]) -> Option<f64> {
+    let (early, late) = total_by_step.split_at(total_by_step.len() / 2);
+    Some((late.last()? - early.last().unwrap_or(&0)) as f64 / late.len() as f64)
 }
 
 pub(crate) fn command(args: &args::Replay) -> Result<(), Error> {
@@ -117,7 +140,7 @@ pub(crate) fn command(args: &args::Replay) -> Result<(), Error> {
     };
     let events = source.trace().events().len() as u64;
     let progress = Progress::new("replaying", events * u64::from(args.passes));
-    let outcome = run(source.trace(), &device, &setup, Some(&progress))?;
+    let outcome = run(&source, &device, &setup, Some(&progress))?;
     drop(progress);
 
     let summary = summary::Summary::new(&source, &device, &setup, &outcome);
@@ -147,4 +170,16 @@ pub(crate) fn check_outputs(input: &Path, outputs: &[Option<&Path>]) -> Result<(
         taken.push(resolved);
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::late_mean;
+
+    #[test]
+    fn late_means_leave_out_the_first_half() {
+        assert_eq!(late_mean(&[100, 150, 153, 157]), Some(3.5));
+        assert_eq!(late_mean(&[100, 104, 106]), Some(3.0));
+        assert_eq!((late_mean(&[7]), late_mean(&[])), (Some(7.0), None));
+    }
 }

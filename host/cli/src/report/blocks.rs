@@ -1,7 +1,8 @@
 //! The largest blocks at the peak, and where they came from.
 
+use crate::origin::{frame, origin};
 use crate::source::Source;
-use crate::text::{count, frame, origin};
+use crate::text::count;
 use maud::{Markup, html};
 use pagequilt::Bytes;
 use pagequilt_files::Trace;
@@ -41,7 +42,10 @@ pub(super) fn render(source: &Source) -> Markup {
 }
 
 fn frames(stack: &Stack) -> Markup {
-    let Some(origin) = origin(stack) else { return html! { span.note { "not recorded" } } };
+    if stack.is_empty() {
+        return html! { span.note { "not recorded" } };
+    }
+    let origin = origin(stack).unwrap_or_else(|| "only the allocator's own".to_owned());
     // Where some must go, those without a source line say the least.
     let has_lines = stack.len() > MOST_FRAMES && stack.iter().any(|frame| frame.line > 0);
     let shown: Vec<_> =

@@ -20,16 +20,14 @@ pub(crate) fn save(
     setup: &Setup,
     outcome: &Outcome,
 ) -> Result<(), Error> {
-    std::fs::write(path, render(source, setup, outcome)).map_err(Error::writing(path))
+    let page = render(source, setup, outcome);
+    pagequilt_files::replace(path, |file| file.write_all(page.as_bytes()))
+        .map_err(Error::writing(path))
 }
 
 fn render(source: &Source, setup: &Setup, outcome: &Outcome) -> String {
     let trace = source.trace();
-    let recorded = source.recorded();
-    let reserved = |label, bytes| {
-        let share = ratio(bytes, trace.peak_bytes()).map(|ratio| format!("{ratio:.3} × requested"));
-        figure(label, Bytes(bytes).to_string(), share.unwrap_or_default())
-    };
+    let moment = if source.shows_peak() { "at the peak" } else { "in what was recorded" };
     let stop = outcome.failure.as_ref().filter(|failure| failure.pass == 0);
     let stopped_short = stop.is_some_and(|failure| failure.index < trace.peak_events());
     let page = html! {
@@ -53,32 +51,46 @@ fn render(source: &Source, setup: &Setup, outcome: &Outcome) -> String {
                 @if let Some(failure) = &outcome.failure {
                     p.failure { "The replay stopped early: " (failure.describe(source)) }
                 }
-                @for note in recorded.iter().flat_map(|recorded| recorded.notes()) {
+                @for note in source.notes() {
                     p.note { (note) }
                 }
-                div.figures {
-                    (figure("Peak requested", Bytes(trace.peak_bytes()).to_string(), String::new()))
-                    @if stop.is_some() {
-                        @let bytes = Bytes(outcome.peak_reserved_bytes).to_string();
-                        (figure("pagequilt reserved", bytes, "before it stopped".into()))
-                    } @else {
-                        (reserved("pagequilt reserved", outcome.peak_reserved_bytes))
-                    }
-                    @if let Some(recorded) = recorded {
-                        (reserved("PyTorch reserved", recorded.facts.peak_reserved_bytes))
-                    }
-                    (figure("Page moves", outcome.page_moves.to_string(), String::new()))
+                @if source.shows_peak() {
+                    (figures(source, outcome, stop.is_some()))
                 }
-                h2 { "Memory over time" }
+                h2 { "Memory " @if source.shows_peak() { "over time" } @else { (moment) } }
                 (chart::render(source, &outcome.reserved))
-                h2 { "Pages " @if stopped_short { "where the replay stopped" } @else { "at the peak" } }
+                h2 { "Pages " @if stopped_short { "where the replay stopped" } @else { (moment) } }
                 (pages::render(&outcome.at_peak))
-                h2 { "Largest blocks at the peak" }
+                h2 { "Largest blocks " (moment) }
                 (blocks::render(source))
             }
         }
     };
     page.into_string()
+}
+
+fn figures(source: &Source, outcome: &Outcome, has_stopped: bool) -> Markup {
+    let requested = source.trace().peak_bytes();
+    let reserved = |label, bytes| {
+        let share = ratio(bytes, requested).map(|ratio| format!("{ratio:.3} × requested"));
+        figure(label, Bytes(bytes).to_string(), share.unwrap_or_default())
+    };
+    html! {
+        div.figures {
+            (figure("Peak requested", Bytes(requested).to_string(), String::new()))
+            @if has_stopped {
+                @let bytes = Bytes(outcome.peak_reserved_bytes).to_string();
+                (figure("pagequilt reserved", bytes, "before it stopped".into()))
+            } @else {
+                (reserved("pagequilt reserved", outcome.peak_reserved_bytes))
+            }
+            @if let Some(recorded) = source.recorded() {
+                (reserved("PyTorch reserved", recorded.facts.peak_reserved_bytes))
+            }
+            (figure("Page moves", outcome.page_moves.to_string(), String::new()))
+            (figure("Driver calls", outcome.calls.slow().to_string(), "for memory".into()))
+        }
+    }
 }
 
 fn figure(label: &str, value: String, detail: String) -> Markup {

@@ -5,6 +5,7 @@ use serde_json::Value;
 use std::process::Command;
 
 pub(crate) const MIB: u64 = 1 << 20;
+const PAGEQUILT: &str = env!("CARGO_BIN_EXE_pagequilt");
 
 pub(crate) struct Ran {
     pub(crate) code: i32,
@@ -32,9 +33,19 @@ impl Ran {
     }
 }
 
-/// In the repository's root, with no settings from the environment.
 pub(crate) fn command(args: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_pagequilt"));
+    in_clean_root(PAGEQUILT, args)
+}
+
+/// `limit` is what the shell's `ulimit` takes.
+pub(crate) fn under_ulimit(limit: &str, args: &[&str]) -> Command {
+    let script = format!(r#"ulimit -c 0 && ulimit {limit} && exec "$0" "$@""#);
+    in_clean_root("sh", &[&["-c", &script, PAGEQUILT], args].concat())
+}
+
+/// In the repository's root, with no settings from the environment.
+fn in_clean_root(program: &str, args: &[&str]) -> Command {
+    let mut command = Command::new(program);
     for prefix in ["PAGEQUILT", "PYTORCH_CUDA_ALLOC", "PYTORCH_HIP_ALLOC", "PYTORCH_ALLOC"] {
         command.env_remove(format!("{prefix}_CONF"));
     }
@@ -54,6 +65,12 @@ pub(crate) fn replay(file: &str, options: &[&str]) -> Ran {
 pub(crate) fn scratch(name: &str) -> String {
     let test = std::thread::current().name().unwrap().replace("::", "-");
     format!("{}/{test}-{name}", env!("CARGO_TARGET_TMPDIR"))
+}
+
+pub(crate) fn store(snapshot: &pagequilt_files::Snapshot) -> String {
+    let path = scratch("in.pickle.gz");
+    snapshot.save(&path).unwrap();
+    path
 }
 
 /// Writes a trace whose rows are separated by spaces, and whose sizes may end in `M`.
