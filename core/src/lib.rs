@@ -35,7 +35,7 @@ mod work;
 
 mod allocator;
 
-pub use allocator::{Allocator, Contents};
+pub use allocator::{Allocator, CaptureGuard, Contents, RouteGuard};
 pub use block::{Block, Span};
 pub use capacity::{Capacity, TableName};
 pub use config::Config;

@@ -167,7 +167,7 @@ impl<P: Platform> Allocator<P> {
     /// Pending blocks take up slots until a miss finds them finished, and none may have come. So if
     /// a table is full, and the driver may be called, looks for such blocks and tries once more.
     #[inline]
-    fn with_room<T>(&self, wait: Wait, call: impl Fn() -> Result<T>) -> Result<T> {
+    pub(super) fn with_room<T>(&self, wait: Wait, call: impl Fn() -> Result<T>) -> Result<T> {
         match call() {
             Err(Error::TableFull(TableName::Holds | TableName::Blocks))
                 if wait > Wait::CachedOnly =>

@@ -19,8 +19,8 @@ impl<P: Platform> Allocator<P> {
         let vm = self.device().virtual_memory();
         Ok(match (feature, vm) {
             (Feature::PeerAccess, Some(vm)) => self.heed(vm.reachable_peers())?.0 != 0,
-            (Feature::Pause, Some(_)) => !self.heap(|heap| heap.keeps_released_pages()),
-            (Feature::Caching, _) => !self.heap(|heap| heap.policy.config.guard),
+            (Feature::Pause, Some(_)) => self.peek(|heap| heap.can_pause()),
+            (Feature::Caching, _) => !self.peek(|heap| heap.policy.config.guard),
             (Feature::Graphs, _) => true,
             _ => has_trait(self.device(), feature),
         })

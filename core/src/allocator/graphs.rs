@@ -96,7 +96,7 @@ impl<P: Platform> Allocator<P> {
     /// Appends a pool's live blocks, growable buffers aside, to `checkpoint`. The fast lock is held
     /// meanwhile.
     pub fn checkpoint(&self, pool: PoolId, checkpoint: &mut impl Extend<BlockInfo>) -> Result<()> {
-        self.heap(|heap| {
+        self.peek(|heap| {
             heap.private_pool(pool)?;
             let blocks = heap.all_blocks().filter(|&block| !heap.is_growable(block));
             let infos = blocks.map(|block| heap.describe(block));

@@ -26,7 +26,7 @@ impl<P: Platform> Allocator<P> {
 
     /// The buffer's address and length.
     pub fn growable_span(&self, buffer: GrowableId) -> Result<Span> {
-        self.heap(|heap| {
+        self.peek(|heap| {
             let region = &heap.regions[heap.growable(buffer)?];
             Ok(Span { address: Address(region.start), size: region.extent })
         })
@@ -66,22 +66,24 @@ impl<P: Platform> Allocator<P> {
     /// Makes the buffer no longer than `len`, without waiting. The pages past it are reused only
     /// after the work queued so far, on its stream and on those recorded for it.
     pub fn shrink(&self, buffer: GrowableId, len: u64) -> Result<()> {
-        self.work(|work| {
-            work.heap(|heap| {
-                let region = heap.growable(buffer)?;
-                let len = len.min(heap.regions[region].extent);
-                heap.cut_back(region, len)?;
-                heap.regions[region].extent = len;
-                Ok(())
+        self.with_room(Wait::NoHostWait, || {
+            self.work(|work| {
+                work.heap(|heap| {
+                    let region = heap.growable(buffer)?;
+                    let len = len.min(heap.regions[region].extent);
+                    heap.cut_back(region, len)?;
+                    heap.regions[region].extent = len;
+                    Ok(())
+                })
             })
         })
     }
 
-    /// [`record_stream`](Self::record_stream) for a buffer. It lasts until the buffer is empty.
+    /// [`record_stream`](Self::record_stream) for a buffer. It lasts until the buffer is freed.
     pub fn record_growable_stream(&self, buffer: GrowableId, stream: StreamId) -> Result<()> {
         self.heap(|heap| {
             let (region, stream) = (heap.growable(buffer)?, heap.stream(stream)?);
-            heap.mapped_part(region).map_or(Ok(()), |block| heap.record_use(block, stream))
+            heap.record_user(region, stream)
         })
     }
 
@@ -90,8 +92,7 @@ impl<P: Platform> Allocator<P> {
         self.work(|work| {
             let region = work.heap(|heap| {
                 let region = heap.growable(buffer)?;
-                heap.cut_back(region, 0)?;
-                heap.regions[region].stamp = 0;
+                heap.end_growable(region);
                 Ok::<_, Error>(region)
             })?;
             let _ = work.unreserve_if_empty(region);

@@ -9,7 +9,7 @@ use crate::{Address, Config, PoolId, Result, StreamId};
 impl<P: Platform> Allocator<P> {
     /// The settings in force. [`Backing::Auto`] has been resolved.
     pub fn config(&self) -> Config {
-        self.heap(|heap| {
+        self.peek(|heap| {
             let mut config = heap.policy.config.clone();
             if config.backing == Backing::Auto {
                 config.backing = heap.policy.auto_backing();
@@ -26,39 +26,39 @@ impl<P: Platform> Allocator<P> {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn stats(&self) -> Stats {
-        self.heap(|heap| heap.stats())
+        self.peek(|heap| heap.stats())
     }
 
     /// Makes each peak the current value.
     pub fn reset_peak_stats(&self) {
-        self.heap(|heap| heap.tally.reset_peaks());
+        self.peek(|heap| heap.tally.reset_peaks());
     }
 
     /// Makes each total and count zero.
     pub fn reset_accumulated_stats(&self) {
-        self.heap(|heap| heap.tally.reset_totals());
+        self.peek(|heap| heap.tally.reset_totals());
     }
 
     /// One pool's statistics.
     pub fn pool_stats(&self, pool: PoolId) -> Result<PoolStats> {
-        self.heap(|heap| Ok(heap.pool_stats(heap.pool(pool)?)))
+        self.peek(|heap| Ok(heap.pool_stats(heap.pool(pool)?)))
     }
 
     /// What `stream` can get now, from the pool that it is routed to. O(free blocks).
     pub fn available(&self, stream: StreamId) -> Result<Available> {
-        self.heap(|heap| heap.available(stream))
+        self.peek(|heap| heap.available(stream))
     }
 
     /// The block, in any state, that covers `address`. In guard mode: the block that it lies
     /// beside, even if that was freed, which names the culprit of a fault. O(blocks).
     pub fn lookup(&self, address: Address) -> Option<BlockInfo> {
-        self.heap(|heap| heap.explain(address.0))
+        self.peek(|heap| heap.explain(address.0))
     }
 
     /// Appends every block to `blocks`: region by region, each in address order. The fast lock is
     /// held meanwhile, so the collection must not call the allocator.
     pub fn blocks(&self, blocks: &mut impl Extend<BlockInfo>) {
-        self.heap(|heap| blocks.extend(heap.all_blocks().map(|block| heap.describe(block))));
+        self.peek(|heap| blocks.extend(heap.listing()));
     }
 
     /// Starts or stops recording into the ring of [`Capacity::history`](crate::Capacity::history)
@@ -73,21 +73,24 @@ impl<P: Platform> Allocator<P> {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn record_history(&self, on: bool) {
-        self.heap(|heap| heap.history.record(on));
+        self.peek(|heap| {
+            heap.history.record(on);
+            heap.update_watch();
+        });
     }
 
     /// Appends the recorded events, oldest first, to `events`, and the blocks as they are after the
     /// last of them to `blocks`. The fast lock is held meanwhile.
     pub fn history(&self, events: &mut impl Extend<Event>, blocks: &mut impl Extend<BlockInfo>) {
-        self.heap(|heap| {
+        self.peek(|heap| {
             events.extend(heap.history.events());
-            blocks.extend(heap.all_blocks().map(|block| heap.describe(block)));
+            blocks.extend(heap.listing());
         });
     }
 
     /// Moves the recorded events, oldest first, to `events`. The fast lock is held meanwhile.
     pub fn drain_history(&self, events: &mut impl Extend<Event>) {
-        self.heap(|heap| {
+        self.peek(|heap| {
             events.extend(heap.history.events());
             heap.history.clear();
         });

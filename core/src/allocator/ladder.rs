@@ -3,7 +3,7 @@
 
 use super::Allocator;
 use crate::books::Handover;
-use crate::hal::ErrorKind;
+use crate::hal::{Device, ErrorKind};
 use crate::platform::Platform;
 use crate::work::{Attempt, CustomSegment, Lack, Shortage, Step, Target};
 use crate::{Block, Error, Result, Wait};
@@ -11,7 +11,7 @@ use crate::{Block, Error, Result, Wait};
 /// Other threads can take what a wait has freed, so the waits are repeated; but not for ever.
 const MOST_ROUNDS: u32 = 64;
 
-/// A hook that keeps claiming success must not hang the request.
+/// A hook that keeps claiming success, and frees nothing, must not hang the request.
 const MOST_HOOK_CALLS: u32 = 1024;
 
 /// How far up the ladder a request is.
@@ -21,12 +21,24 @@ struct Climb {
     /// Whether this round has waited for any stream.
     waited: bool,
     rounds: u32,
+    /// Since the hook last made progress.
     hook_calls: u32,
+    /// The least that has been live, active, reserved and taken of the device before a hook call.
+    lowest: Option<[u64; 4]>,
 }
 
 impl<P: Platform> Allocator<P> {
     #[inline(never)]
     pub(super) fn obtain(&self, target: Target<'_>, wait: Wait) -> Result<Option<Block>> {
+        let outcome = self.climb(target, wait);
+        if wait == Wait::Anything {
+            // What cannot go now goes at a later miss or poll.
+            let _ = self.return_excess();
+        }
+        outcome
+    }
+
+    fn climb(&self, target: Target<'_>, wait: Wait) -> Result<Option<Block>> {
         let (mut attempt, mut climb) = (Attempt::new(wait), Climb::default());
         loop {
             let step = self.work(|work| work.advance(target, &mut attempt));
@@ -95,8 +107,21 @@ impl<P: Platform> Allocator<P> {
         if self.heap(|heap| heap.tally.reserved() < shortage.reserved) {
             return Ok(true);
         }
-        *climb = Climb { hook_calls: climb.hook_calls + 1, ..Climb::default() };
+        let now = self.usage(climb.hook_calls > 0);
+        let before = climb.lowest.unwrap_or(now);
+        let lowest = core::array::from_fn(|at| now[at].min(before[at]));
+        let hook_calls = if lowest == before { climb.hook_calls + 1 } else { 1 };
+        *climb = Climb { hook_calls, lowest: Some(lowest), ..Climb::default() };
         Ok(climb.hook_calls <= MOST_HOOK_CALLS && self.platform.reclaim(self, shortage.requested))
+    }
+
+    /// What a hook can lower. It may free another allocator's memory, which only the device shows.
+    fn usage(&self, ask_device: bool) -> [u64; 4] {
+        let free = if ask_device { self.device().free_bytes().unwrap_or(0) } else { 0 };
+        self.heap(|heap| {
+            let (live, pending) = (heap.tally.live.in_use(), heap.tally.live.pending_bytes());
+            [live, live + pending, heap.tally.reserved(), u64::MAX - free]
+        })
     }
 
     fn refusal(&self, shortage: &Shortage, device_full: bool) -> Error {

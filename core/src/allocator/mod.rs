@@ -24,12 +24,14 @@ mod ladder;
 mod pause;
 mod pools;
 mod reclaim;
+mod scopes;
 mod segments;
 mod share;
 mod streams;
 mod waits;
 
 pub use pause::Contents;
+pub use scopes::{CaptureGuard, RouteGuard};
 
 use crate::books::{DeviceFacts, Heap, Kind, ZoneIx};
 use crate::hal::{self, Device, ErrorKind};
@@ -86,6 +88,7 @@ impl<P: Platform> Allocator<P> {
         let facts = DeviceFacts {
             total_bytes: device.total_bytes(),
             integrated: device.is_integrated(),
+            reserves_at: device.virtual_memory().is_some_and(|vm| vm.can_reserve_at()),
             quirks: device.quirks(),
             granularity: device.virtual_memory().map(|vm| vm.granularity()),
         };
@@ -124,6 +127,11 @@ impl<P: Platform> Allocator<P> {
 
     fn heap<R>(&self, action: impl FnOnce(&mut Heap<P::Storage>) -> R) -> R {
         work::look::<P, R>(&self.books, action)
+    }
+
+    /// For calls that only read: merging recent frees would change where the next block goes.
+    fn peek<R>(&self, action: impl FnOnce(&mut Heap<P::Storage>) -> R) -> R {
+        self.books.with(action)
     }
 
     fn heed<T>(&self, answer: hal::Result<T>) -> Result<T> {

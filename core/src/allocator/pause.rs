@@ -1,7 +1,7 @@
 //! Pausing and resuming a pool.
 
 use super::Allocator;
-use crate::books::{Phase, PoolIx, Scope, StreamIx};
+use crate::books::{Kind, Phase, PoolIx, Scope, StreamIx};
 use crate::hal::{Device, StreamHandle};
 use crate::platform::{Lock, Platform};
 use crate::work::{Saves, is_out_of_memory, twice};
@@ -21,6 +21,7 @@ pub enum Contents {
 impl<P: Platform> Allocator<P> {
     /// Waits for the device, then gives it the pool's pages and keeps their addresses, so that
     /// graphs still replay after [`resume`](Self::resume). Blocks stay allocated and can be freed.
+    /// Outside a graph's pool, only the pages under live blocks are saved, and come back.
     ///
     /// If saving cannot be queued the pool stays as it was. After a failure once pages have begun
     /// to go the pool is paused, with its contents, and pausing again retries the rest.
@@ -37,6 +38,7 @@ impl<P: Platform> Allocator<P> {
         self.change(pool, |pool, was| {
             if was == Phase::Active {
                 self.synchronize_device()?;
+                self.work(|work| work.heap(|heap| heap.abandon_unused_pages(pool)));
                 if contents == Contents::Save {
                     self.reserve_host_buffer(pool)?;
                     self.save(pool)?;
@@ -57,7 +59,13 @@ impl<P: Platform> Allocator<P> {
                 return Ok(());
             }
             self.refill(pool)?;
-            self.books.with(|heap| heap.pools[pool].emptied = false);
+            self.work(|work| {
+                work.heap(|heap| {
+                    heap.abandon_unused_pages(pool);
+                    heap.pools[pool].emptied = false;
+                });
+                let _ = work.sweep();
+            });
             Ok(())
         })
     }
@@ -116,11 +124,12 @@ impl<P: Platform> Allocator<P> {
     }
 
     fn refill(&self, pool: PoolIx) -> Result<()> {
-        let bytes = self.books.with(|heap| heap.pools[pool].backed);
-        let (restore, mut device_full) = (self.idle_copier(pool)?, false);
+        let (restore, mut device_full, mut bytes) = (self.idle_copier(pool)?, false, 0);
         // The limit may be in the way of one try, and a full device of the next.
         for last in [false, false, true] {
-            let refilled = self.work(|work| work.refill_pool(pool, restore));
+            let refill = self.work(|work| work.refill_pool(pool, restore));
+            let refilled = refill.short;
+            bytes = refill.bytes;
             if let Some(stream) = restore {
                 self.wait_for_copies(stream)?;
                 if refilled.is_err() {
@@ -128,8 +137,8 @@ impl<P: Platform> Allocator<P> {
                 }
             }
             let short = match refilled {
-                Ok(Ok(())) => return Ok(()),
-                Ok(Err(short)) => short,
+                Ok(0) => return Ok(()),
+                Ok(short) => short,
                 Err(error) if is_out_of_memory(&error) => {
                     device_full = true;
                     bytes
@@ -138,6 +147,7 @@ impl<P: Platform> Allocator<P> {
             };
             if !last {
                 self.wait_for_all()?;
+                self.drain(&[Kind::Plain, Kind::Custom, Kind::Arena])?;
                 self.release(Scope::All, short, false)?;
             }
         }

@@ -8,7 +8,7 @@ use crate::{Error, PoolId, PoolOptions, Result, RouteId, StreamId};
 impl<P: Platform> Allocator<P> {
     /// The pool that serves requests that are not routed elsewhere.
     pub fn default_pool(&self) -> PoolId {
-        self.heap(|heap| heap.pool_id(PoolIx::DEFAULT))
+        self.peek(|heap| heap.pool_id(PoolIx::DEFAULT))
     }
 
     /// Creates a pool with one reference. If only the released pools of graphs stand in its way,

@@ -14,6 +14,12 @@ impl<P: Platform> Allocator<P> {
     pub fn poll(&self) -> Result<()> {
         self.heap(|heap| heap.usable())?;
         self.work(|work| work.poll())?;
+        // A plain segment's free may wait for the device, so only pages go here.
+        if let excess @ 1.. = self.heap(|heap| heap.excess_over_limit())
+            && self.heap(|heap| heap.unmaps_freely())
+        {
+            self.work(|work| work.release_pages(Scope::All, excess, false));
+        }
         self.drain(&[Kind::Custom, Kind::Arena])
     }
 
@@ -56,7 +62,8 @@ impl<P: Platform> Allocator<P> {
         self.heap(|heap| heap.usable())?;
         self.synchronize_device()?;
         self.work(|work| work.catch_up(StreamIx::NIL, Handover::Full))?;
-        self.drain(&[Kind::Plain, Kind::Custom, Kind::Arena])
+        self.drain(&[Kind::Plain, Kind::Custom, Kind::Arena])?;
+        self.return_excess()
     }
 
     /// Takes memory ahead of need, so that any stream can get `bytes` from the default pool as one
@@ -93,21 +100,27 @@ impl<P: Platform> Allocator<P> {
         self.heap(|heap| heap.policy.floor = bytes);
     }
 
-    /// Changes the limit, and releases idle memory above it. Live blocks above it stay, and nothing
-    /// grows until the total is back under it.
+    /// Changes the limit, and releases idle memory above it. Live blocks above it stay, but no
+    /// request takes them further past it, and the rest goes back as it becomes idle.
     pub fn set_limit(&self, limit: Limit) -> Result<()> {
-        let excess = self.work(|work| {
+        self.work(|work| {
             work.heap(|heap| {
                 let mut config = heap.policy.config.clone();
                 config.limit = limit;
                 config.validate()?;
                 heap.policy.set_limit(limit);
-                Ok::<_, Error>(heap.tally.reserved().saturating_sub(heap.policy.limit))
+                heap.over_limit = true;
+                heap.forget_routes();
+                Ok::<_, Error>(())
             })
         })?;
-        if excess > 0 {
+        self.return_excess()
+    }
+
+    pub(super) fn return_excess(&self) -> Result<()> {
+        if self.heap(|heap| heap.excess_over_limit()) > 0 {
             self.work(|work| work.poll())?;
-            self.release(Scope::All, excess, false)?;
+            self.release(Scope::All, self.heap(|heap| heap.excess_over_limit()), false)?;
         }
         Ok(())
     }

@@ -127,13 +127,15 @@ impl<S: Storage> Heap<S> {
         let shelved: usize = shelves.map(|(shelf, _)| self.smallest_first(shelf, 0).count()).sum();
         ensure(shelved == count(State::Free) + count(State::Hole), "free blocks are shelved")?;
         ensure(self.list(self.stale).count() == count(State::Stale), "old addresses are listed")?;
-        ensure(self.count_recent() == count(State::Recent), "unmerged blocks are listed")?;
+        ensure(self.recent_blocks().count() == count(State::Recent), "unmerged blocks are listed")?;
         let returning = self.list(self.returning).count();
         ensure(returning == count(State::Returning), "returning blocks are listed")?;
         let in_use = self.blocks.in_use() as usize;
         ensure(self.all_blocks().count() == in_use, "no block slot is lost")?;
         let held = self.in_state(State::Live).chain(self.in_state(State::Pending));
         let holds: usize = held.map(|block| self.holds_of(block).count()).sum();
+        let users = self.regions.iter().map(|(_, region)| self.siblings(region.users).count());
+        let holds = holds + users.sum::<usize>();
         ensure(holds == self.holds.in_use() as usize, "every hold belongs to a block")?;
         let indexed = |block| self.indexed(Address(self.blocks[block].address)) == Some(block);
         let complete = !self.is_indexing() || self.in_state(State::Live).all(indexed);

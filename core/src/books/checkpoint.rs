@@ -78,8 +78,8 @@ impl<S: Storage> Heap<S> {
         self.open_shelf(zone.pool, (zone.class, zone.page_size), stream)
     }
 
-    /// The caller orders the replays that use a graph pool, so holds cannot keep its addresses.
-    fn end_pending_in(&mut self, pool: PoolIx) {
+    /// Ends the uses of the pool's freed blocks on other streams, which the caller vouches for.
+    pub(crate) fn end_pending_in(&mut self, pool: PoolIx) {
         for stream in self.streams.indices() {
             self.sift_holds(stream, |heap, hold| {
                 let ours = heap.zones[heap.zone_of(heap.holds[hold].block)].pool == pool;

@@ -63,8 +63,8 @@ impl<S: Storage> Heap<S> {
     /// Undoes [`hand_out`](Self::hand_out), but for the block's state.
     #[inline(always)]
     pub(crate) fn erase(&mut self, block: BlockIx) {
-        if self.history.is_on() {
-            self.log_block(EventKind::Free, block, self.shelves[self.blocks[block].shelf].owner);
+        if self.watches_frees {
+            self.watch_free(block);
         }
         self.unindex_block(block);
         let slot = &mut self.blocks[block];
@@ -72,6 +72,21 @@ impl<S: Storage> Heap<S> {
         let (shelf, size, requested) = (slot.shelf, slot.size, slot.mark);
         self.count_live(shelf, -1, size.wrapping_neg());
         self.tally.live.free(size, requested);
+    }
+
+    /// For collection to take the oldest first, each free gets an epoch of its own.
+    #[cold]
+    fn watch_free(&mut self, block: BlockIx) {
+        let owner = self.shelves[self.blocks[block].shelf].owner;
+        self.log_block(EventKind::Free, block, owner);
+        if self.policy.config.garbage_collection_threshold.is_some() {
+            self.close_epoch(owner);
+        }
+    }
+
+    pub(crate) fn update_watch(&mut self) {
+        self.watches_frees =
+            self.history.is_on() || self.policy.config.garbage_collection_threshold.is_some();
     }
 
     #[inline(never)]

@@ -3,11 +3,14 @@
 //! The length that was promised is kept apart from the bytes that are mapped. Growth maps first and
 //! promises afterwards, so that a failed group can give its pages back while other threads grow.
 
+use super::holds::HoldIx;
 use super::zones::GROWABLE;
-use super::{BlockIx, Heap, Kind, Need, PoolIx, RegionIx, State, Window};
+use super::{BlockIx, Heap, HoldSlot, Kind, Need, PoolIx, RegionIx, State, StreamIx, Window};
 use crate::ids::fresh_stamp;
+use crate::inspect::EventKind;
 use crate::platform::Storage;
 use crate::{Error, Feature, GIB, GrowableId, GrowableOptions, Result, StreamId, Tag};
+use bytemuck::Zeroable;
 
 impl<S: Storage> Heap<S> {
     pub(crate) fn is_growable(&self, block: BlockIx) -> bool {
@@ -109,37 +112,95 @@ impl<S: Storage> Heap<S> {
         }
     }
 
-    /// Changes a live block's size, and keeps its holds.
     fn resize<R>(&mut self, block: BlockIx, change: impl FnOnce(&mut Self) -> R) -> R {
         let old = self.blocks[block];
         self.erase(block);
         let result = change(self);
         self.hand_out(block, old.shelf, self.blocks[block].size, Tag(old.tag));
-        (self.blocks[block].previous, self.blocks[block].special) = (old.previous, old.special);
+        self.blocks[block].special = true;
         result
     }
 
-    /// Frees the mapped pages past `bytes`, as a block that the same streams have used.
+    /// Notes that work on `stream` uses a buffer, whatever its length now or later.
+    pub(crate) fn record_user(&mut self, region: RegionIx, stream: StreamIx) -> Result<()> {
+        let users = self.regions[region].users;
+        let of = |stream| self.siblings(users).find(|&hold| self.holds[hold].stream == stream);
+        if of(stream).is_none() && self.own_stream_of(region) != stream {
+            match of(StreamIx::NIL) {
+                Some(spent) => self.holds[spent].stream = stream,
+                None => {
+                    // A block with holds has one for its own stream too.
+                    let first = users == HoldIx::NIL;
+                    self.holds.need(1 + u32::from(first))?;
+                    if first {
+                        self.push_user(region, self.own_stream_of(region));
+                    }
+                    self.push_user(region, stream);
+                }
+            }
+        }
+        if let Some(block) = self.mapped_part(region) {
+            self.log_block(EventKind::Use, block, stream);
+        }
+        Ok(())
+    }
+
+    /// Even if that stream has retired, its work may still be using the mapped part.
+    fn own_stream_of(&self, region: RegionIx) -> StreamIx {
+        match self.mapped_part(region) {
+            Some(block) => self.shelves[self.blocks[block].shelf].owner,
+            None => {
+                self.stream(StreamId::from_bits(self.regions[region].stream)).unwrap_or_default()
+            }
+        }
+    }
+
+    fn push_user(&mut self, region: RegionIx, stream: StreamIx) {
+        let hold = self.holds.take();
+        self.holds[hold] = HoldSlot::zeroed();
+        self.holds[hold].stream = stream;
+        self.holds[hold].sibling = core::mem::replace(&mut self.regions[region].users, hold);
+    }
+
+    /// Frees the mapped pages past `bytes`, as a block that the buffer's streams have used.
     pub(crate) fn cut_back(&mut self, region: RegionIx, bytes: u64) -> Result<()> {
         let keep = bytes.next_multiple_of(self.regions[region].page_size);
         let Some(block) = self.mapped_part(region).filter(|_| keep < self.mapped_bytes(region))
         else {
             return Ok(());
         };
+        // No work uses what a failed growth mapped, since no length ever covered it.
+        let used = keep < self.regions[region].extent;
+        let mut users = if used { self.regions[region].users } else { HoldIx::NIL };
+        self.holds.need(self.siblings(users).count() as u32)?;
         let mut tail = block;
         if keep > 0 {
             self.need_blocks(1)?;
-            let holds = self.holds_of(block).count();
-            self.holds.need(holds as u32)?;
             tail = self.resize(block, |heap| heap.split(block, keep));
             let slot = self.blocks[tail];
             self.hand_out(tail, slot.shelf, slot.size, Tag::NONE);
-            for nth in 0..holds {
-                let stream = self.holds_of(block).nth(nth).map(|hold| self.holds[hold].stream);
-                self.link_hold(tail, stream.unwrap_or_default());
-            }
+        }
+        while let Some(user) = users.some() {
+            users = self.holds[user].sibling;
+            self.link_hold(tail, self.holds[user].stream);
         }
         let _ = self.free(tail);
         Ok(())
+    }
+
+    /// Frees all of a buffer, and ends its id. Its users' slots become the holds.
+    pub(crate) fn end_growable(&mut self, region: RegionIx) {
+        let block = self.mapped_part(region);
+        let mut users = core::mem::take(&mut self.regions[region].users);
+        while let Some(user) = users.some() {
+            let slot = self.holds[user];
+            users = slot.sibling;
+            self.holds.remove(user);
+            if let Some(block) = block {
+                self.link_hold(block, slot.stream);
+            }
+        }
+        let _ = block.map(|block| self.free(block));
+        self.regions[region].stamp = 0;
     }
 }

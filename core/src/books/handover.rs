@@ -74,7 +74,7 @@ impl<S: Storage> Heap<S> {
         self.visit_shelf(shelf, 0, |heap, block| {
             if heap.is_finished(block) {
                 heap.unshelve(block);
-                heap.stock(block, common, 0);
+                heap.stock(block, common, heap.blocks[block].mark);
                 heap.let_sleep(owner);
             } else {
                 oldest = oldest.min(heap.blocks[block].mark);

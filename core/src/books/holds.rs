@@ -23,7 +23,7 @@ pub(crate) struct HoldSlot {
     /// `NIL` for a lease, and once the stream has retired and drained.
     pub(crate) stream: StreamIx,
     /// The block's next hold.
-    sibling: HoldIx,
+    pub(crate) sibling: HoldIx,
     /// The next hold in the stream's queue.
     pub(crate) next: HoldIx,
     /// Not zero if this is a lease, which only its taker ends.
@@ -35,7 +35,10 @@ entry!(HoldSlot, HoldIx, Holds, next);
 
 impl<S: Storage> Heap<S> {
     pub(crate) fn holds_of(&self, block: BlockIx) -> impl Iterator<Item = HoldIx> {
-        let first = HoldIx(self.blocks[block].previous.0);
+        self.siblings(HoldIx(self.blocks[block].previous.0))
+    }
+
+    pub(crate) fn siblings(&self, first: HoldIx) -> impl Iterator<Item = HoldIx> {
         successors(first.some(), |&hold| self.holds[hold].sibling.some())
     }
 
@@ -142,14 +145,15 @@ impl<S: Storage> Heap<S> {
         let home = self.blocks[block].shelf;
         let pool = self.pools[self.zones[self.zone_of(block)].pool];
         let undeclared_uses = self.awaits_all_streams() && !self.is_finished(block);
-        let epoch = if undeclared_uses { self.blocks[block].mark } else { 0 };
+        let freed_in = self.blocks[block].mark;
+        let epoch = if undeclared_uses { freed_in } else { 0 };
         self.unpark(block);
         if pool.kind.returns_each_block() {
             self.queue_return(block, epoch);
         } else if undeclared_uses || pool.graph || self.policy.cross_stream == CrossStream::Never {
             self.stock(block, home, epoch);
         } else {
-            self.stock(block, self.shelves[home].common, 0);
+            self.stock(block, self.shelves[home].common, freed_in);
         }
     }
 

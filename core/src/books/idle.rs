@@ -10,6 +10,8 @@ use crate::platform::Storage;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Scope {
     All,
+    /// All, in the order in which it was freed.
+    OldestFirst,
     /// Pages that could move, but not to a request with this page size.
     OtherPageSizes {
         page_size: u64,
@@ -39,7 +41,7 @@ impl<S: Storage> Heap<S> {
         let pool = &self.pools[index];
         let open = matches!(pool.phase, Phase::Active | Phase::Released) && !pool.graph;
         open && match scope {
-            Scope::All => true,
+            Scope::All | Scope::OldestFirst => true,
             Scope::OtherPageSizes { page_size } => {
                 pool.lends_pages() && self.zones[zone].page_size != page_size
             }
@@ -69,6 +71,9 @@ impl<S: Storage> Heap<S> {
         if !self.may_unmap() {
             return 0;
         }
+        if scope == Scope::OldestFirst && !keeps_pages {
+            return self.abandon_oldest_pages(bytes);
+        }
         let mut left = bytes;
         for shelf in self.shelves.indices() {
             let zone = self.shelves[shelf].zone;
@@ -94,6 +99,25 @@ impl<S: Storage> Heap<S> {
         }
         if keeps_pages && !self.has_quirk(Quirks::RELEASE_LEAKS) {
             left = self.abandon_idle_regions(scope, left, at_most);
+        }
+        bytes - left
+    }
+
+    fn abandon_oldest_pages(&mut self, bytes: u64) -> u64 {
+        let mut left = bytes;
+        while left > 0 {
+            let oldest = (self.zones.indices().filter(|&zone| self.has_pages_in(Scope::All, zone)))
+                .flat_map(|zone| self.shelves_of(zone).map(move |shelf| (zone, shelf)))
+                .flat_map(|(zone, shelf)| self.smallest_first(shelf, self.zones[zone].page_size))
+                .filter(|&block| self.is_idle(block) && !self.whole_pages(block).is_empty())
+                .min_by_key(|&block| self.blocks[block].mark);
+            let Some(block) = oldest else { break };
+            let idle = self.whole_pages(block);
+            let page_size = self.regions[self.blocks[block].region].page_size;
+            let size = left.min(idle.end - idle.start).next_multiple_of(page_size);
+            let run = self.carve(block, idle.end - size, idle.end, State::Claimed);
+            self.abandon(run);
+            left = left.saturating_sub(size);
         }
         bytes - left
     }
@@ -144,7 +168,11 @@ impl<S: Storage> Heap<S> {
                 && self.covers(scope, slot.zone)
                 && self.rightwards(slot.first).all(|block| self.is_idle(block))
         });
-        let (region, &slot) = candidates.min_by_key(|(_, slot)| slot.last_used)?;
+        let last_free = |first| self.rightwards(first).map(|block| self.blocks[block].mark).max();
+        let (region, &slot) = candidates.min_by_key(|(_, slot)| match scope {
+            Scope::OldestFirst => (last_free(slot.first), slot.last_used),
+            _ => (None, slot.last_used),
+        })?;
         self.unshelve(slot.first);
         while let Some(next) = self.blocks[slot.first].after.some() {
             self.unshelve(next);

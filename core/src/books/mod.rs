@@ -25,6 +25,7 @@ mod live;
 mod lookup;
 mod need;
 mod page_size;
+mod pause;
 mod pins;
 mod policy;
 mod pools;
@@ -81,6 +82,8 @@ pub(crate) struct Heap<S: Storage> {
     pub(crate) policy: policy::Policy,
     index: lookup::AddressIndex<S>,
     pub(crate) history: history::History<S>,
+    /// The history is on, or frees are dated for collection.
+    watches_frees: bool,
     stamp: NonZeroU64,
     recent: recent::Recent,
     pub(crate) holds: Table<S, HoldSlot>,
@@ -96,6 +99,7 @@ pub(crate) struct Heap<S: Storage> {
     stale_bytes: u64,
     /// Addresses that pools other than the default one have reserved.
     private_addresses: u64,
+    unreserved_regions: u32,
     /// Freed blocks that go back to the driver one by one.
     returning: BlockIx,
     /// None of them has an earlier epoch.
@@ -107,6 +111,8 @@ pub(crate) struct Heap<S: Storage> {
     pub(crate) frees_under_way: u32,
     /// Plain segments that a thread has claimed to give back, and can serve nobody meanwhile.
     pub(crate) segments_leaving: u32,
+    /// The limit was lowered under what is held, which has not come down to it yet.
+    pub(crate) over_limit: bool,
     pub(crate) lost: bool,
 }
 
@@ -131,6 +137,7 @@ impl<S: Storage> Heap<S> {
             policy: policy::Policy::new(config, device, capacity.largest()),
             index: lookup::AddressIndex::new(storage, capacity.blocks)?,
             history: history::History::new(storage, capacity.history)?,
+            watches_frees: config.garbage_collection_threshold.is_some(),
             stamp: NonZeroU64::MIN.saturating_add(fresh_stamp().into()),
             holds: Table::new(storage, capacity.holds)?,
             pools: Table::new(storage, capacity.pools)?,
@@ -143,12 +150,14 @@ impl<S: Storage> Heap<S> {
             stale: BlockIx::NIL,
             stale_bytes: 0,
             private_addresses: 0,
+            unreserved_regions: 0,
             returning: BlockIx::NIL,
             oldest_returning: u64::MAX,
             draining: false,
             syncs_under_way: 0,
             frees_under_way: 0,
             segments_leaving: 0,
+            over_limit: false,
             lost: false,
         })
     }
@@ -165,6 +174,13 @@ impl<S: Storage> Heap<S> {
     /// Whether releasing a page fails to give its memory back at once.
     pub(crate) fn keeps_released_pages(&self) -> bool {
         self.has_quirk(Quirks::RELEASE_LEAKS | Quirks::RELEASE_NEEDS_UNRESERVE)
+    }
+
+    /// Whether pages can go back while their addresses stay, or can be taken again at once.
+    pub(crate) fn can_pause(&self) -> bool {
+        let needs_unreserve = self.has_quirk(Quirks::RELEASE_NEEDS_UNRESERVE);
+        !self.has_quirk(Quirks::RELEASE_LEAKS)
+            && (!needs_unreserve || self.policy.device.reserves_at)
     }
 
     /// Whether an unmap leaves the device's streams running.

@@ -38,7 +38,8 @@ impl<S: Storage> Heap<S> {
         need.own_only = request.wait == Wait::Anything && self.has_enough_of_its_own(&need);
         let uniform = matches!(need.kind, Kind::Paged | Kind::Arena | Kind::Plain | Kind::Custom)
             && !self.policy.rounds_to_octaves()
-            && self.splits_freely(pool);
+            && self.splits_freely(pool)
+            && !self.over_limit;
         if pool == routed && uniform {
             self.streams[stream].route[self.policy.class_of(need.size)] = need.home;
         }

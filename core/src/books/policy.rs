@@ -45,6 +45,7 @@ const SHARED_SEGMENT_MAX: u64 = 10 * MIB;
 pub(crate) struct DeviceFacts {
     pub(crate) total_bytes: u64,
     pub(crate) integrated: bool,
+    pub(crate) reserves_at: bool,
     pub(crate) quirks: Quirks,
     /// `None` without virtual memory.
     pub(crate) granularity: Option<u64>,
@@ -211,6 +212,28 @@ impl<S: Storage> Heap<S> {
             .saturating_add(self.policy.released_early / BOUND_RISE);
         let slack = scale(self.peak_with(size), 1.0 + self.policy.config.slack);
         (self.tally.reserved() + size).saturating_sub(bound.max(slack))
+    }
+
+    /// What must still go back for a lowered limit to hold.
+    pub(crate) fn excess_over_limit(&mut self) -> u64 {
+        let excess = self.tally.reserved().saturating_sub(self.policy.limit);
+        self.over_limit &= excess > 0;
+        if self.over_limit { excess } else { 0 }
+    }
+
+    /// By how much `size` more live bytes would pass a lowered limit, even if they are cached.
+    pub(crate) fn live_over_limit(&self, size: u64) -> u64 {
+        if !self.over_limit || size == 0 {
+            return 0;
+        }
+        (self.live_on_device() + size).saturating_sub(self.policy.limit)
+    }
+
+    /// A paused pool's blocks are live, but take no memory.
+    pub(crate) fn live_on_device(&self) -> u64 {
+        let paused = self.pools.iter().filter(|(_, slot)| slot.emptied);
+        let asleep: u64 = paused.map(|(pool, _)| self.pool_stats(pool).allocated_bytes).sum();
+        self.tally.live.in_use() - asleep
     }
 
     pub(crate) fn above_floor(&self) -> u64 {

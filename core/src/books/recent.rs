@@ -1,11 +1,11 @@
 //! Small blocks that were just freed, kept unmerged for a request of exactly their size.
 //!
-//! Most requests repeat a size, and this spares them the merge, the search and the split. Anything
-//! that looks at free blocks merges these first, so they never make the allocator grow.
+//! Most requests repeat a size, and this spares them the merge, the search and the split. A miss
+//! merges these first, so they never make the allocator grow. Reports show them as if merged.
 
 use super::policy::SMALL_MAX;
 use super::shelves::ShelfIx;
-use super::{BlockIx, Heap, State};
+use super::{BlockIx, BlockSlot, Heap, State};
 use crate::platform::Storage;
 
 const LISTS: usize = 256;
@@ -76,7 +76,36 @@ impl<S: Storage> Heap<S> {
         }
     }
 
-    pub(crate) fn count_recent(&self) -> usize {
-        self.recent.heads.iter().map(|&head| self.list(head).count()).sum()
+    pub(crate) fn recent_blocks(&self) -> impl Iterator<Item = BlockIx> {
+        self.recent.heads.iter().flat_map(|&head| self.list(head))
+    }
+
+    /// Whether a free block would merge into the one before it.
+    pub(crate) fn continues_a_run(&self, block: BlockIx) -> bool {
+        let this = &self.blocks[block];
+        let left = &self.blocks[this.neighbours()[0]];
+        let free = |slot: &BlockSlot| matches!(slot.state, State::Free | State::Recent);
+        free(this) && free(left) && left.shelf == this.shelf
+    }
+
+    /// A block as it would be with the free ones that would merge into it.
+    pub(crate) fn as_merged(&self, first: BlockIx) -> BlockSlot {
+        let mut run = self.blocks[first];
+        while run.after != BlockIx::NIL && self.continues_a_run(run.after) {
+            let next = &self.blocks[run.after];
+            (run.size, run.after) = (run.size + next.size, next.after);
+            run.mark = run.mark.max(next.mark);
+        }
+        run
+    }
+
+    /// Every free block, as it would be if merged.
+    pub(crate) fn free_runs(&self) -> impl Iterator<Item = BlockSlot> {
+        let zones = self.zones.indices();
+        let shelved =
+            zones.flat_map(|zone| self.shelves_of(zone)).flat_map(|it| self.smallest_first(it, 0));
+        (shelved.chain(self.recent_blocks()))
+            .filter(|&block| !self.continues_a_run(block))
+            .map(|block| self.as_merged(block))
     }
 }

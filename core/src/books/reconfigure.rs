@@ -12,6 +12,7 @@ impl<S: Storage> Heap<S> {
         self.policy.config = Config { limit: old.limit, backing: old.backing, ..new };
         // A hit neither rounds to octaves nor keeps blocks whole.
         self.forget_routes();
+        self.update_watch();
         if self.policy.config.max_split_size != old.max_split_size {
             self.recount_oversize();
         }

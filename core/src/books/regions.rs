@@ -1,5 +1,6 @@
 //! Regions: reserved ranges of addresses, and plain segments.
 
+use super::holds::HoldIx;
 use super::shelves::ShelfIx;
 use super::table::{entry, index};
 use super::{BlockIx, Heap, State, ZoneIx};
@@ -40,6 +41,10 @@ pub(crate) struct RegionSlot {
     /// Not zero while it is a growable buffer.
     pub(crate) stamp: u32,
     next_vacant: RegionIx,
+    /// For a growable buffer, the other streams that use it, as holds on no block.
+    pub(crate) users: HoldIx,
+    /// The driver has its addresses no longer: a pause gave them up, and lost the race for them.
+    pub(crate) unreserved: u32,
 }
 
 entry!(RegionSlot, RegionIx, Regions, next_vacant);
@@ -64,6 +69,12 @@ impl<S: Storage> Heap<S> {
         page_size: u64,
     ) -> Result<RegionIx> {
         self.need_blocks(1)?;
+        let mut regions = self.regions.iter().take_while(|_| self.unreserved_regions > 0);
+        let overlaps = |it: &RegionSlot| it.base < taken.end && taken.start < it.base + it.bytes;
+        if let Some((_, lost)) = regions.find(|(_, slot)| slot.unreserved != 0 && overlaps(slot)) {
+            return Err(crate::Error::AddressesTaken(crate::Address(lost.start)));
+        }
+        drop(regions);
         let region = self.regions.insert(RegionSlot {
             base: taken.start,
             bytes: taken.end - taken.start,
@@ -81,6 +92,11 @@ impl<S: Storage> Heap<S> {
         self.regions[region].first = first;
         self.zones[zone].regions += 1;
         Ok(region)
+    }
+
+    pub(crate) fn set_unreserved(&mut self, region: RegionIx, unreserved: bool) {
+        let was = core::mem::replace(&mut self.regions[region].unreserved, unreserved.into());
+        self.unreserved_regions = self.unreserved_regions - was + u32::from(unreserved);
     }
 
     fn private_addresses_in(&self, region: RegionIx) -> u64 {
@@ -128,6 +144,7 @@ impl<S: Storage> Heap<S> {
         } else {
             self.unshelve(first);
         }
+        self.set_unreserved(region, false);
         self.private_addresses -= self.private_addresses_in(region);
         self.discard_block(first);
         self.zones[zone].regions -= 1;

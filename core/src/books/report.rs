@@ -1,13 +1,25 @@
 //! Reading the books: statistics, block listings and the out-of-memory report.
 
 use super::zones::GROWABLE;
-use super::{BlockIx, Heap, Kind, Phase, PoolIx, RegionIx, State, StreamIx, ZoneIx};
+use super::{BlockIx, BlockSlot, Heap, Kind, Phase, PoolIx, RegionIx, State, StreamIx, ZoneIx};
+use crate::config::Backing;
+use crate::error::Cause;
 use crate::inspect::{Available, BlockInfo, BlockState, EventKind, PoolStats, Stats};
 use crate::platform::Storage;
 use crate::{Address, Error, OutOfMemory, Result, StreamId, Tag};
 
 /// How many different tags the out-of-memory report adds up.
 const TAGS_COUNTED: usize = 32;
+
+/// Free bytes that did not serve a request.
+#[derive(Default)]
+struct IdleBytes {
+    finished: u64,
+    in_graph_pools: u64,
+    /// Stranded in pages, and in plain segments, where the smallest pages would be whole.
+    on_smaller_pages: u64,
+    on_pages: u64,
+}
 
 /// Keeps the `N` largest entries, largest first.
 fn rank<K, const N: usize>(top: &mut heapless::Vec<(K, u64), N>, key: K, bytes: u64) {
@@ -19,39 +31,36 @@ fn rank<K, const N: usize>(top: &mut heapless::Vec<(K, u64), N>, key: K, bytes: 
 }
 
 impl<S: Storage> Heap<S> {
-    fn free_blocks_of(&self, zone: ZoneIx) -> impl Iterator<Item = BlockIx> {
-        self.shelves_of(zone).flat_map(|shelf| self.smallest_first(shelf, 0))
+    /// The part of a free block that can neither move nor be released.
+    fn stranded(&self, block: &BlockSlot) -> u64 {
+        let region = &self.regions[block.region];
+        if region.page_size == 0 {
+            return if block.has_neighbours() { block.size } else { 0 };
+        }
+        let idle =
+            region.page_floor(block.end()).saturating_sub(region.page_ceiling(block.address));
+        block.size - idle
     }
 
-    /// The part of a free block that can neither move nor be released.
-    fn stranded(&self, block: BlockIx) -> u64 {
-        let slot = &self.blocks[block];
-        if self.regions[slot.region].page_size == 0 {
-            return if slot.has_neighbours() { slot.size } else { 0 };
-        }
-        let idle = self.whole_pages(block);
-        slot.size - (idle.end - idle.start)
+    /// The free blocks that have memory behind them, each with its zone.
+    fn cached(&self) -> impl Iterator<Item = (ZoneIx, BlockSlot)> {
+        let zoned = self.free_runs().map(|block| (self.shelves[block.shelf].zone, block));
+        zoned.filter(|&(zone, _)| !self.pools[self.zones[zone].pool].emptied)
     }
 
     /// O(free blocks).
     pub(crate) fn stats(&mut self) -> Stats {
-        let (mut cached, mut stranded, mut backed) = (0, 0, 0);
+        let (mut cached, mut stranded) = (0, 0);
         let (mut split_blocks, mut split_bytes) = ([0; 2], [0; 2]);
-        for (index, pool) in self.pools.iter().filter(|(_, pool)| !pool.emptied) {
-            if pool.kind == Kind::Ordered {
-                continue;
-            }
-            backed += pool.backed;
-            for zone in self.zones_of(index) {
-                for block in self.free_blocks_of(zone) {
-                    let part = self.stranded(block);
-                    cached += self.blocks[block].size;
-                    stranded += part;
-                    if !pool.kind.maps() && part > 0 {
-                        split_blocks[usize::from(!self.is_small(zone))] += 1;
-                        split_bytes[usize::from(!self.is_small(zone))] += part;
-                    }
-                }
+        let held = self.pools.iter().filter(|(_, it)| !it.emptied && it.kind != Kind::Ordered);
+        let backed: u64 = held.map(|(_, pool)| pool.backed).sum();
+        for (zone, block) in self.cached() {
+            let part = self.stranded(&block);
+            cached += block.size;
+            stranded += part;
+            if !self.kind_of(zone).maps() && part > 0 {
+                split_blocks[usize::from(!self.is_small(zone))] += 1;
+                split_bytes[usize::from(!self.is_small(zone))] += part;
             }
         }
         for (_, region) in self.regions.iter().filter(|_| self.policy.config.guard) {
@@ -96,23 +105,36 @@ impl<S: Storage> Heap<S> {
         if self.lost || self.need_active(pool).is_err() {
             return Ok(available);
         }
-        for zone in self.zones_of(pool).filter(|&zone| self.zones[zone].class != GROWABLE) {
-            for shelf in self.shelves_for(zone, stream) {
-                let sizes = || self.largest_first(shelf).map(|block| self.blocks[block].size);
-                available.bytes += sizes().sum::<u64>();
-                available.largest_block = available.largest_block.max(sizes().next().unwrap_or(0));
+        for (zone, block) in self.cached() {
+            let shelf = &self.shelves[block.shelf];
+            let serves = self.zones[zone].pool == pool && self.zones[zone].class != GROWABLE;
+            if serves && (shelf.owner == stream || shelf.common == block.shelf) {
+                available.bytes += block.size;
+                available.largest_block = available.largest_block.max(block.size);
             }
+        }
+        if self.over_limit {
+            let room = self.policy.limit.saturating_sub(self.live_on_device());
+            available.bytes = available.bytes.min(room);
+            available.largest_block =
+                available.largest_block.min(room - room % self.policy.quantum);
         }
         Ok(available)
     }
 
+    pub(crate) fn listing(&self) -> impl Iterator<Item = BlockInfo> {
+        let starts = self.all_blocks().filter(|&block| !self.continues_a_run(block));
+        starts.map(|block| self.describe(block))
+    }
+
     pub(crate) fn describe(&self, block: BlockIx) -> BlockInfo {
-        let slot = &self.blocks[block];
+        let first = self.leftwards(block).find(|&block| !self.continues_a_run(block));
+        let slot = &self.as_merged(first.unwrap_or(block));
         let (zone, region) = (self.zone_of(block), &self.regions[slot.region]);
         let state = match slot.state {
             State::Live => BlockState::Live,
             State::Pending | State::Returning => BlockState::Pending,
-            State::Free | State::Claimed => BlockState::Free,
+            State::Free | State::Recent | State::Claimed => BlockState::Free,
             _ => BlockState::Unmapped,
         };
         let live = state == BlockState::Live;
@@ -178,23 +200,76 @@ impl<S: Storage> Heap<S> {
             tags: heapless::Vec::new(),
             paged: self.pools[pool].kind.maps(),
             in_other_pools: 0,
-            idle_in_pinned_pools: 0,
+            cause: Cause::Scattered,
         };
         for (index, slot) in self.pools.iter().filter(|(_, slot)| !slot.emptied) {
             rank(&mut report.pools, self.pool_id(index), slot.backed);
             report.in_other_pools += slot.backed;
-            for block in self.zones_of(index).flat_map(|zone| self.free_blocks_of(zone)) {
-                let movable = self.blocks[block].size - self.stranded(block);
-                if slot.graph {
-                    report.idle_in_pinned_pools += movable;
-                } else if !self.is_finished(block) {
-                    report.pending += movable;
-                }
+        }
+        let mut idle = IdleBytes::default();
+        let smallest_page = self.policy.device.granularity.unwrap_or(1).max(self.policy.quantum);
+        for (zone, block) in self.cached() {
+            let stranded = self.stranded(&block);
+            let movable = block.size - stranded;
+            if self.pools[self.zones[zone].pool].graph {
+                idle.in_graph_pools += movable;
+            } else if !self.is_unused(self.shelves[block.shelf].owner, block.mark) {
+                report.pending += movable;
+            } else {
+                idle.finished += movable;
+            }
+            let whole =
+                (block.end() / smallest_page).saturating_sub(block.address.div_ceil(smallest_page));
+            let freed_by_small_pages = (whole * smallest_page).saturating_sub(movable);
+            match self.kind_of(zone) {
+                Kind::Paged => idle.on_smaller_pages += freed_by_small_pages,
+                Kind::Plain => idle.on_pages += freed_by_small_pages,
+                _ => {}
             }
         }
+        report.cause = self.cause(&report, pool, &idle);
         report.in_other_pools -= report.pools.iter().map(|&(_, bytes)| bytes).sum::<u64>();
         self.rank_tags(&mut report);
         Error::OutOfMemory(report)
+    }
+
+    /// The first thing that would have made room.
+    fn cause(&self, report: &OutOfMemory, pool: PoolIx, idle: &IdleBytes) -> Cause {
+        let (slot, requested) = (&self.pools[pool], report.requested);
+        let own = self.pool_stats(pool).allocated_bytes;
+        let over = |live: u64, limit| live.saturating_add(requested) > limit;
+        let has_pages = self.policy.auto_backing() == Backing::Paged;
+        let unused = self.policy.limit.saturating_sub(report.reserved).min(self.pool_room(pool));
+        let lacking = requested.saturating_sub(if report.device_full { 0 } else { unused }).max(1);
+        if requested > report.limit.min(self.policy.device.total_bytes) {
+            Cause::TooLarge
+        } else if over(self.live_on_device(), self.policy.limit) {
+            Cause::Live
+        } else if !slot.emptied && over(own, slot.limit) {
+            Cause::PoolLimit
+        } else if self.is_capturing() && idle.finished + report.pending >= lacking {
+            Cause::Capture
+        } else if report.pending >= lacking {
+            Cause::Pending
+        } else if idle.in_graph_pools >= lacking {
+            Cause::GraphPools
+        } else if slot.kind == Kind::Arena {
+            Cause::Arena
+        } else if report.device_full && report.stranded < lacking {
+            Cause::DeviceFull
+        } else if slot.kind == Kind::Guarded {
+            Cause::Guard
+        } else if idle.on_smaller_pages >= lacking {
+            Cause::LargePages
+        } else if idle.on_pages >= lacking && has_pages {
+            Cause::Segments
+        } else if report.stranded >= lacking {
+            Cause::Stranded
+        } else if report.live == 0 || report.live == report.reserved || unused >= requested {
+            Cause::Rounding
+        } else {
+            Cause::Scattered
+        }
     }
 
     fn rank_tags(&self, report: &mut OutOfMemory) {

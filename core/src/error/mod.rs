@@ -2,6 +2,7 @@
 
 mod out_of_memory;
 
+pub(crate) use out_of_memory::Cause;
 pub use out_of_memory::OutOfMemory;
 
 use crate::config::ConfigError;

@@ -24,7 +24,55 @@ pub struct OutOfMemory {
     /// Whether the pool that was asked has pages, and not segments.
     pub(crate) paged: bool,
     pub(crate) in_other_pools: u64,
-    pub(crate) idle_in_pinned_pools: u64,
+    pub(crate) cause: Cause,
+}
+
+/// What was in a request's way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cause {
+    TooLarge,
+    Live,
+    PoolLimit,
+    Capture,
+    Pending,
+    GraphPools,
+    Arena,
+    DeviceFull,
+    Guard,
+    LargePages,
+    Segments,
+    Stranded,
+    Rounding,
+    Scattered,
+}
+
+impl Cause {
+    /// Names a setting only where it would have helped.
+    fn advice(self) -> &'static str {
+        match self {
+            Self::TooLarge => "The request alone is over the limit",
+            Self::Live => "Live blocks leave no room: free some",
+            Self::PoolLimit => "Live blocks leave no room under the pool's own limit: free some",
+            Self::Capture => {
+                "Enough is idle, but a graph capture forbids waiting for it or releasing it: trim \
+                 before the capture"
+            }
+            Self::Pending => "Enough is pending: let the streams and peers that use it finish",
+            Self::GraphPools => "Enough is idle in pinned or graph pools: release or pause one",
+            Self::Arena => "The arena has no free range of that size: free some blocks",
+            Self::DeviceFull => "The device is full short of the limit: other users hold the rest",
+            Self::Guard => "Guard mode gives each block whole pages: guard:False would not",
+            Self::LargePages => "Enough is stranded: smaller pages would strand less",
+            Self::Segments => {
+                "Enough is stranded: pages that move (expandable_segments:True) would strand less"
+            }
+            Self::Stranded => "Enough is stranded between live blocks: free some of them",
+            Self::Rounding => {
+                "Memory is taken in whole pages or segments, and the limit has no room for them"
+            }
+            Self::Scattered => "The rest cannot be gathered into one block: free some blocks",
+        }
+    }
 }
 
 impl OutOfMemory {
@@ -36,30 +84,6 @@ impl OutOfMemory {
     /// The tags with the most live bytes, largest first.
     pub fn tags(&self) -> &[(Tag, u64)] {
         &self.tags
-    }
-
-    /// A remedy that could free enough for this request.
-    fn advice(&self) -> &'static str {
-        let shortfall = self.live.saturating_add(self.requested).saturating_sub(self.limit);
-        if self.requested > self.limit {
-            "The request alone is over the limit"
-        } else if shortfall > 0 {
-            "Live blocks leave no room: free some"
-        } else if self.pending >= self.requested {
-            "Enough is pending: let the streams and peers that use it finish"
-        } else if self.idle_in_pinned_pools >= self.requested {
-            "Enough is idle in pinned or graph pools: release or pause one"
-        } else if self.stranded >= self.requested && self.paged {
-            "Enough is stranded: smaller pages would strand less"
-        } else if self.stranded >= self.requested {
-            "Enough is stranded: pages that move (expandable_segments:True) would strand less"
-        } else if self.device_full {
-            "The device is full short of the limit: other users hold the rest"
-        } else if self.live == 0 || self.live == self.reserved {
-            "Memory is taken in whole pages or segments, and the limit has no room for them"
-        } else {
-            "The rest cannot be gathered into one block: free some blocks"
-        }
     }
 }
 
@@ -81,6 +105,6 @@ impl fmt::Display for OutOfMemory {
         for &(tag, bytes) in &self.tags {
             write!(f, "; {} is tagged {tag}", Bytes(bytes))?;
         }
-        write!(f, ". {}", self.advice())
+        write!(f, ". {}", self.cause.advice())
     }
 }

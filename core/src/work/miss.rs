@@ -125,7 +125,9 @@ impl<P: Platform> Work<'_, P> {
     }
 
     fn grow(&mut self, target: Target<'_>, need: &Need, attempt: &mut Attempt) -> Result<Growth> {
+        let over = self.heap(|heap| heap.live_over_limit(need.size));
         match (target, need.kind) {
+            _ if over > 0 => Ok(Growth::Short(over)),
             (_, Kind::Plain | Kind::Custom | Kind::Arena) => self.grow_segments(need, attempt),
             (_, Kind::Ordered) => self.grow_ordered(need, attempt),
             // Set-access can go on refusing, however little is created.

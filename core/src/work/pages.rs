@@ -178,6 +178,17 @@ impl<P: Platform> Work<'_, P> {
         pool: PoolIx,
         mut visit: impl FnMut(&mut Self, Range<u64>, &PageSpec) -> Result<()>,
     ) -> Result<()> {
+        self.for_each_run_with_offset(pool, |work, run, spec, _| visit(work, run, spec))
+    }
+
+    /// The same, with the bytes that come before each run. Pages that a resume has claimed, to
+    /// leave them out, count towards those but are not visited.
+    pub(crate) fn for_each_run_with_offset(
+        &mut self,
+        pool: PoolIx,
+        mut visit: impl FnMut(&mut Self, Range<u64>, &PageSpec, u64) -> Result<()>,
+    ) -> Result<()> {
+        let mut offset = 0;
         for region in self.heap(|heap| heap.regions.indices()) {
             let (slot, owner) = self.heap(|heap| {
                 let slot = heap.regions[region];
@@ -187,10 +198,14 @@ impl<P: Platform> Work<'_, P> {
                 continue;
             }
             let spec = self.page_spec(slot.zone, slot.page_size);
-            let mut from = 0;
-            while let Some(run) = self.heap(|heap| heap.next_backed_run(region, from)) {
-                from = run.end;
-                visit(self, run, &spec)?;
+            let mut from = slot.first;
+            while let Some((skipped, run, stop)) = self.heap(|heap| heap.next_kept_run(from)) {
+                offset += skipped;
+                let bytes = run.end - run.start;
+                if bytes > 0 {
+                    visit(self, run, &spec, offset)?;
+                }
+                (offset, from) = (offset + bytes, stop);
             }
         }
         Ok(())

@@ -3,8 +3,8 @@
 //! Mapping a page takes about a third as long as copying it, so the two overlap: the pool is cut
 //! into chunks, and one is mapped or unmapped while another is copied.
 
-use super::Work;
 use super::pages::{PageSpec, Source};
+use super::{Work, is_out_of_memory};
 use crate::books::{Phase, PoolIx};
 use crate::hal::{Device, FenceHandle, HostHandle, HostMemory, StreamHandle};
 use crate::platform::Platform;
@@ -15,6 +15,14 @@ const MOST_CHUNKS: usize = 16;
 
 /// Fewer pages than this are not worth a fence.
 const LEAST_CHUNK_PAGES: u64 = 4;
+
+/// How an attempt to put pages behind a paused pool ended.
+pub(crate) struct Refill {
+    /// What it needs.
+    pub(crate) bytes: u64,
+    /// By how much that is over the limit; 0 if it is mapped.
+    pub(crate) short: Result<u64>,
+}
 
 /// The pages that start in this range of a pool's host buffer.
 type Chunk = Range<u64>;
@@ -35,7 +43,7 @@ impl<'a, P: Platform> Work<'a, P> {
         self.heap(|heap| {
             heap.usable()?;
             let slot = heap.pools[pool];
-            if !slot.kind.maps() || slot.kind.returns_each_block() || heap.keeps_released_pages() {
+            if !slot.kind.maps() || slot.kind.returns_each_block() || !heap.can_pause() {
                 return Err(Error::Unsupported(Feature::Pause));
             }
             if slot.phase == Phase::Changing || heap.is_leased(pool) {
@@ -78,10 +86,8 @@ impl<'a, P: Platform> Work<'a, P> {
         chunk: &Chunk,
         mut visit: impl FnMut(&mut Self, Range<u64>, &PageSpec, u64) -> Result<()>,
     ) -> Result<()> {
-        let mut next = 0;
-        self.for_each_run(pool, |work, run, spec| {
-            let (offset, bytes) = (next, run.end - run.start);
-            next += bytes;
+        self.for_each_run_with_offset(pool, |work, run, spec, offset| {
+            let bytes = run.end - run.start;
             let [from, to] = [chunk.start, chunk.end].map(|border| {
                 border.saturating_sub(offset).next_multiple_of(spec.bytes).min(bytes)
             });
@@ -136,33 +142,64 @@ impl<'a, P: Platform> Work<'a, P> {
             outcome = outcome.clone().and(work.unmap_run(run, spec.bytes));
             Ok(())
         })?;
+        outcome?;
+        if self.heap(|heap| heap.keeps_released_pages()) {
+            self.renew_addresses(pool)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// This driver frees pages only with the addresses that mapped them. Another thread may take
+    /// those in between.
+    fn renew_addresses(&mut self, pool: PoolIx) -> Result<()> {
+        let mut outcome = Ok(());
+        for region in self.heap(|heap| heap.regions.indices()) {
+            let (slot, owner) = self
+                .heap(|heap| (heap.regions[region], heap.zones[heap.regions[region].zone].pool));
+            if owner != pool {
+                continue;
+            }
+            if slot.unreserved == 0 {
+                self.drop_spares(slot.base..slot.base + slot.bytes)?;
+                self.heed(self.vm()?.unreserve(Address(slot.base), slot.bytes))?;
+            }
+            let taken = self.heed(self.vm()?.reserve_at(Address(slot.base), slot.bytes));
+            self.heap(|heap| heap.set_unreserved(region, taken.is_err()));
+            outcome = outcome.and(taken.map_err(|error| match is_out_of_memory(&error) {
+                true => Error::AddressesTaken(Address(slot.start)),
+                false => error,
+            }));
+        }
         outcome
     }
 
     /// Maps new pages, and queues the return of their contents on `restore`, if that is given.
-    /// Returns how many bytes the limit is short of, if it is.
     ///
     /// After a failure with `restore`, the caller waits for the copies and then empties the pool.
-    pub(crate) fn refill_pool(
-        &mut self,
-        pool: PoolIx,
-        restore: Option<StreamHandle>,
-    ) -> Result<Result<(), u64>> {
-        self.empty_pool(pool)?;
-        let short = self.heap(|heap| match heap.pools[pool].backed {
-            0 => 0,
-            bytes => (heap.tally.reserved() + bytes).saturating_sub(heap.policy.limit),
-        });
-        if short > 0 {
-            return Ok(Err(short));
+    pub(crate) fn refill_pool(&mut self, pool: PoolIx, restore: Option<StreamHandle>) -> Refill {
+        if let Err(error) = self.empty_pool(pool) {
+            return Refill { bytes: self.heap(|heap| heap.pools[pool].backed), short: Err(error) };
         }
+        // These keep their place in the host buffer until the resume has succeeded.
+        let (unused, bytes, short) = self.heap(|heap| {
+            let unused = heap.claim_unused_pages(pool);
+            let skipped: u64 = heap.list(unused).map(|run| heap.blocks[run].size).sum();
+            let bytes = heap.pools[pool].backed - skipped;
+            (unused, bytes, (heap.tally.reserved() + bytes).saturating_sub(heap.policy.limit))
+        });
+        let fits = bytes == 0 || short == 0;
+        let short = if fits { self.map_pool(pool, restore).map(|()| 0) } else { Ok(short) };
+        self.heap(|heap| heap.unclaim_all(unused));
+        if short.is_err() && restore.is_none() {
+            let _ = self.empty_pool(pool);
+        }
+        Refill { bytes, short }
+    }
+
+    fn map_pool(&mut self, pool: PoolIx, restore: Option<StreamHandle>) -> Result<()> {
         let map = |work: &mut Self, run, spec: &_| work.map_run(run, spec, |_, _| Source::Create);
-        let Some(stream) = restore else {
-            return self
-                .for_each_run(pool, map)
-                .inspect_err(|_| drop(self.empty_pool(pool)))
-                .map(Ok);
-        };
+        let Some(stream) = restore else { return self.for_each_run(pool, map) };
         let (host, buffer) = (self.host_memory()?, self.host_buffer(pool));
         for chunk in self.chunks(pool) {
             self.for_each_part(pool, &chunk, |work, part, spec, offset| {
@@ -171,6 +208,6 @@ impl<'a, P: Platform> Work<'a, P> {
                 work.heed(host.restore(stream, buffer, offset, at, bytes))
             })?;
         }
-        Ok(Ok(()))
+        Ok(())
     }
 }

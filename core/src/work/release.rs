@@ -48,7 +48,9 @@ impl<P: Platform> Work<'_, P> {
         let empty = self.heap(|heap| heap.is_empty(region).then(|| heap.regions[region]));
         if let Some(slot) = empty {
             self.drop_spares(slot.base..slot.base + slot.bytes)?;
-            self.heed(self.vm()?.unreserve(Address(slot.base), slot.bytes))?;
+            if slot.unreserved == 0 {
+                self.heed(self.vm()?.unreserve(Address(slot.base), slot.bytes))?;
+            }
             self.heap(|heap| heap.remove_region(region));
         }
         Ok(())

@@ -56,6 +56,9 @@ impl<S: Storage> Heap<S> {
         if let Target::Extend(..) = target {
             return Ok((need.size == 0).then_some(Step::Done(None)));
         }
+        if self.live_over_limit(need.size) > 0 {
+            return Ok(None);
+        }
         let found = match self.claim_cached(need)? {
             Some(block) => Some((block, *need)),
             None if last_resort => self.claim_from_other_zones(need)?,
@@ -68,6 +71,10 @@ impl<S: Storage> Heap<S> {
     pub(crate) fn serve_request(&mut self, request: &Request) -> Result<Option<Block>> {
         let need = self.resolve(request)?;
         let last_resort = request.wait == Wait::CachedOnly;
+        // A miss gives the excess back.
+        if self.excess_over_limit() > 0 && request.wait == Wait::Anything {
+            return Ok(None);
+        }
         match self.serve_cached(Target::Request(request), &need, last_resort)? {
             Some(Step::Done(block)) => Ok(block),
             _ if last_resort => Err(Error::WouldBlock),

@@ -41,7 +41,7 @@ impl<P: Platform> Work<'_, P> {
             let _ = match (slot.zone != ZoneIx::NIL, kind, device.plain_memory()) {
                 (true, Kind::Plain, Some(plain)) => twice(|| Ok(plain.free(at, slot.bytes)?)),
                 // Freeing addresses that may have a mapping can crash a driver.
-                (true, kind, _) if kind.maps() && all_unmapped => {
+                (true, kind, _) if kind.maps() && all_unmapped && slot.unreserved == 0 => {
                     twice(|| Ok(self.vm()?.unreserve(at, slot.bytes)?))
                 }
                 _ => Ok(()),

@@ -46,7 +46,7 @@ impl<S: Storage> Heap<S> {
         }
         let excess = (self.tally.reserved() + need.size).saturating_sub(threshold);
         if excess > 0 {
-            return Some(Step::Collect(Scope::All, excess));
+            return Some(Step::Collect(Scope::OldestFirst, excess));
         }
         // PyTorch's programs count on no wait for the device short of the limit: a receive that was
         // posted early ends only once this thread has gone on to send.

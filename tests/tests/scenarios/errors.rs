@@ -83,3 +83,38 @@ fn a_limit_under_one_page_is_not_blamed_on_live_blocks() {
         );
     }
 }
+
+#[test]
+fn a_setting_is_named_only_where_it_would_help() {
+    let thinned = |settings: &str, bytes| {
+        let rig = Rig::new(Profile::Cuda, &format!("limit:64MiB,{settings}"));
+        let [stream] = rig.streams();
+        let _kept = rig.give_every_other(rig.take_many((64 * MIB / bytes) as usize, bytes, stream));
+        advice(&out_of_memory(rig.allocate(24 * MIB, stream))).to_owned()
+    };
+    assert!(thinned("", 8 * MIB).contains("smaller pages"));
+    for settings in ["", "large_page_size:2MiB", "expandable_segments:False"] {
+        assert!(thinned(settings, MIB).ends_with("between live blocks: free some of them"));
+    }
+}
+
+#[test]
+fn guard_mode_a_capture_and_a_pools_limit_are_named_as_causes() {
+    let rig = Rig::new(Profile::Cuda, "limit:8MiB,guard:True");
+    let [stream] = rig.streams();
+    let _kept = rig.take_many(4, KIB, stream);
+    assert!(advice(&out_of_memory(rig.allocate(KIB, stream))).starts_with("Guard mode"));
+
+    let rig = Rig::new(Profile::Cuda, "expandable_segments:False");
+    let ([stream], pool) = (rig.streams(), rig.pool());
+    rig.churn(768 * MIB, stream);
+    let capture = rig.scoped_capture(pool).unwrap();
+    let report = out_of_memory(rig.allocate_with(Request::new(512 * MIB, stream).in_pool(pool)));
+    assert!(advice(&report).contains("graph capture"), "{report}");
+    drop(capture);
+
+    let pool = rig.create_pool(PoolOptions::default().limit(64 * MIB)).unwrap();
+    let _kept = rig.take_in(pool, 48 * MIB, stream);
+    let report = out_of_memory(rig.allocate_with(Request::new(32 * MIB, stream).in_pool(pool)));
+    assert!(advice(&report).contains("pool's own limit"), "{report}");
+}

@@ -224,3 +224,42 @@ fn a_checkpoint_that_does_not_fit_the_pool_changes_nothing() {
     rig.refuses(Error::Unsupported(Feature::Graphs), || rig.restore(plain_pool, &mut []));
     rig.mock.release_graph(graph).unwrap();
 }
+
+#[test]
+fn a_capture_gets_the_memory_of_a_pool_that_was_just_released() {
+    for settings in ["", "expandable_segments:False", "cross_stream:all_finished"] {
+        let rig = Rig::new(Profile::Cuda, settings);
+        let [stream] = rig.streams();
+        for aborts in [true, false, true] {
+            let pool = rig.pool();
+            let capture = rig.begin_capture(pool).unwrap();
+            rig.free(rig.allocate_with(Request::new(600 * MIB, stream).in_pool(pool)).unwrap())
+                .unwrap();
+            if aborts {
+                rig.abort_capture(capture).unwrap();
+            } else {
+                rig.end_capture(capture).unwrap();
+                rig.release_pool(pool).unwrap();
+            }
+            rig.release_pool(pool).unwrap();
+        }
+    }
+}
+
+#[test]
+fn guards_end_a_capture_and_a_route_on_an_early_return() {
+    let rig = Rig::new(Profile::Cuda, "");
+    let ([stream], pool) = (rig.streams(), rig.pool());
+    let capture = |bytes| {
+        let capture = rig.scoped_capture(pool)?;
+        let _route = rig.scoped_route(pool, Some(stream))?;
+        rig.free(rig.allocate(bytes, stream)?)?;
+        capture.finish()
+    };
+    out_of_memory(capture(2 * GIB));
+    assert_eq!(rig.pool_stats(pool).unwrap().references, 1);
+    rig.synchronize().unwrap();
+    assert_eq!(rig.lookup(rig.churn(KIB, stream)).unwrap().pool, rig.default_pool());
+    capture(KIB).unwrap();
+    assert_eq!(rig.pool_stats(pool).unwrap().references, 2);
+}

@@ -191,3 +191,24 @@ fn a_buffer_pauses_and_resumes_with_its_pool() {
         rig.mock.check(rig.raw(stream), span.address(), span.size(), 9).unwrap();
     }
 }
+
+#[test]
+fn a_recorded_stream_holds_a_buffer_whatever_its_length_was_then() {
+    let rig = Rig::new(Profile::Cuda, "");
+    let [stream, reader] = rig.streams();
+    let buffer = rig.create_growable(GrowableOptions::new(4 * GIB, stream)).unwrap();
+    rig.record_growable_stream(buffer, reader).unwrap();
+    out_of_memory(rig.grow(&[(buffer, 2 * GIB)]));
+    for kept in [2 * MIB, 0, 0] {
+        rig.grow(&[(buffer, 8 * MIB)]).unwrap();
+        let gate = rig.mock.gate(rig.raw(reader));
+        rig.shrink(buffer, kept).unwrap();
+        rig.settle();
+        assert_eq!(rig.stats().pending_bytes, 8 * MIB - kept);
+        gate.open();
+        rig.settle();
+    }
+    rig.grow(&[(buffer, 8 * MIB)]).unwrap();
+    rig.free_growable(buffer).unwrap();
+    assert_eq!(rig.stats().pending_bytes, 8 * MIB);
+}

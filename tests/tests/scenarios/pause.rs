@@ -12,7 +12,8 @@ fn stocked(profile: Profile) -> (Rig, PoolId, [Filled; 2]) {
     (rig, pool, [small, large])
 }
 
-const STOCK: u64 = 4 * PAGE + 2 * MIB;
+/// The pages under its live blocks.
+const STOCK: u64 = 3 * PAGE + 2 * MIB;
 
 #[test]
 fn a_pause_gives_every_page_to_the_device_and_a_resume_restores_saved_contents() {
@@ -152,7 +153,10 @@ fn a_paused_pool_can_be_released() {
 
 #[test]
 fn pausing_is_unsupported_where_pages_cannot_go_while_addresses_stay() {
-    let cannot = |profile: &Profile| releasing().all(|can| can != *profile);
+    let cannot = |profile: &Profile| {
+        let quirks = Quirks::RELEASE_LEAKS | Quirks::MAPPINGS_LOSE_WRITES;
+        !profile.has_virtual_memory() || profile.quirks().intersects(quirks)
+    };
     for profile in allocating().filter(cannot) {
         let (rig, pool, blocks) = stocked(profile);
         rig.refuses(Error::Unsupported(Feature::Pause), || rig.pause(pool, Contents::Save));
@@ -166,5 +170,43 @@ fn pausing_is_refused_during_a_capture() {
     let capture = rig.begin_capture(rig.pool()).unwrap();
     rig.refuses(Error::Capturing, || rig.pause(pool, Contents::Save));
     rig.abort_capture(capture).unwrap();
+    rig.give_all(blocks);
+}
+
+#[test]
+fn only_the_pages_under_live_blocks_are_saved_and_come_back() {
+    for frees_during_the_pause in [false, true] {
+        let rig = Rig::new(Profile::Cuda, "");
+        let ([stream], pool) = (rig.streams(), rig.pool());
+        let (kept, freed): (Vec<_>, Vec<_>) = (0..6)
+            .map(|_| (rig.take_in(pool, PAGE, stream), rig.take_in(pool, 8 * PAGE, stream)))
+            .unzip();
+        let pause = || rig.pause(pool, Contents::Save).unwrap();
+        if frees_during_the_pause {
+            pause();
+        }
+        freed.into_iter().for_each(|block| rig.free(block.block).unwrap());
+        pause();
+        assert_eq!(rig.mock.books().host_bytes, if frees_during_the_pause { 54 } else { 6 } * PAGE);
+        let other = rig.take(GIB - 6 * PAGE, stream);
+        rig.resume(pool).unwrap();
+        assert_eq!(rig.pool_stats(pool).unwrap().reserved_bytes, 6 * PAGE);
+        rig.give_all(kept.into_iter().chain([other]));
+    }
+}
+
+#[test]
+fn a_driver_that_frees_pages_only_with_their_addresses_can_pause() {
+    let (rig, pool, blocks) = stocked(Profile::Hip72);
+    rig.pause(pool, Contents::Save).unwrap();
+    assert_eq!(rig.mock.reserved_bytes(), 0);
+    rig.resume(pool).unwrap();
+    blocks.iter().for_each(|block| rig.verify(block));
+
+    rig.mock.contest_addresses();
+    assert!(matches!(rig.pause(pool, Contents::Save), Err(Error::AddressesTaken(_))));
+    assert!(matches!(rig.resume(pool), Err(Error::AddressesTaken(_))));
+    rig.mock.return_addresses();
+    rig.resume(pool).unwrap();
     rig.give_all(blocks);
 }

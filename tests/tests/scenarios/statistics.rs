@@ -191,3 +191,29 @@ fn the_history_tells_of_plain_segments() {
     let kinds: Vec<_> = history(&rig).iter().map(|event| event.kind).collect();
     assert_eq!(kinds, [SegmentAllocate, Allocate, Free, SegmentFree]);
 }
+
+#[test]
+fn reading_changes_no_address() {
+    let addresses = |reads: bool| {
+        let rig = Rig::new(Profile::Cuda, "");
+        let ([stream], mut random) = (rig.streams(), fastrand::Rng::with_seed(5));
+        let (mut live, mut seen) = (Vec::new(), Vec::new());
+        for _ in 0..400 {
+            live.push(rig.allocate(random.u64(1..8) * 4 * KIB, stream).unwrap());
+            seen.extend(live.last().map(Block::address));
+            while random.u32(..5) < 2 && !live.is_empty() {
+                rig.free(live.swap_remove(random.usize(..live.len()))).unwrap();
+            }
+            if reads {
+                let free = rig.listing().into_iter().filter(|it| it.state == BlockState::Free);
+                let sizes: Vec<_> = free.map(|block| block.size).collect();
+                let available = rig.available(stream).unwrap();
+                assert_eq!(rig.stats().cached_bytes, sizes.iter().sum());
+                assert_eq!(available.largest_block, sizes.into_iter().max().unwrap_or(0));
+                rig.pool_stats(rig.default_pool()).unwrap();
+            }
+        }
+        seen
+    };
+    assert_eq!(addresses(true), addresses(false));
+}
