@@ -55,11 +55,11 @@ impl<P: Platform> Allocator<P> {
     fn allocate_slowly(&self, request: Request) -> Result<Block> {
         let request = &request;
         self.with_room(request.wait, || {
-            let (served, woken) =
-                self.heap(|heap| (heap.serve_request(request), heap.wake(request.stream)));
+            let (served, new_turn) =
+                self.heap(|heap| (heap.serve_request(request), heap.note_turn(request.stream)));
             match served? {
                 Some(block) => {
-                    if let Some(stream) = woken.filter(|_| request.wait > Wait::CachedOnly) {
+                    if let Some(stream) = new_turn.filter(|_| request.wait > Wait::CachedOnly) {
                         // If this is skipped or fails, the next miss stands in.
                         self.try_work(|work| work.fence_device(stream));
                     }

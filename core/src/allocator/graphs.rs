@@ -50,8 +50,14 @@ impl<P: Platform> Allocator<P> {
     }
 
     fn open_capture(&self, pool: Option<PoolId>) -> Result<CaptureId> {
+        if self.platform.is_releasing_segment() && self.heap(|heap| heap.frees_under_way > 0) {
+            return Err(Error::InCallback);
+        }
         let capture = self.work(|work| {
-            work.poll()?;
+            // A capture with no pool may be another library's, and may already have begun.
+            if pool.is_some() {
+                work.poll()?;
+            }
             let capture = work.heap(|heap| heap.begin_capture(pool))?;
             if let Some(fences) = self.device().device_fences() {
                 fences.suspend_device_fences();

@@ -101,7 +101,7 @@ impl<P: Platform> Allocator<P> {
             return Ok(true);
         }
         // Memory that another thread is giving back, or has since the shortage, may be enough.
-        while self.heap(|heap| heap.segments_leaving > 0) {
+        while !self.platform.is_releasing_segment() && self.heap(|heap| heap.segments_leaving > 0) {
             self.platform.relax();
         }
         if self.heap(|heap| heap.tally.reserved() < shortage.reserved) {

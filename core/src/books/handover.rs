@@ -5,6 +5,9 @@ use super::{BlockIx, Heap, Need, Phase, PoolIx, State, StreamIx};
 use crate::config::CrossStream;
 use crate::platform::Storage;
 
+/// Enough for several rounds of a few streams. A job that has stopped missing then pays nothing.
+const TURNS_WATCHED: u32 = 32;
+
 /// The occasion on which finished blocks become common.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Handover {
@@ -75,7 +78,6 @@ impl<S: Storage> Heap<S> {
             if heap.is_finished(block) {
                 heap.unshelve(block);
                 heap.stock(block, common, heap.blocks[block].mark);
-                heap.let_sleep(owner);
             } else {
                 oldest = oldest.min(heap.blocks[block].mark);
             }
@@ -85,18 +87,29 @@ impl<S: Storage> Heap<S> {
     }
 
     /// When streams take turns, the start of a turn is the one moment at which the device is idle,
-    /// and so a fence behind all of it passes at once. The stream's next request records one.
-    fn let_sleep(&mut self, stream: StreamIx) {
-        if self.awaits_all_streams() && stream != StreamIx::NIL {
-            self.streams[stream].dormant = 1;
-            self.streams[stream].route = [ShelfIx::NIL; super::CLASSES];
+    /// and so a fence behind all of it passes at once. For some turns after a miss, the first
+    /// request of each therefore records one.
+    pub(crate) fn watch_turns(&mut self, current: StreamIx) {
+        if self.awaits_all_streams() && self.policy.config.device_fence {
+            self.turns_to_watch = TURNS_WATCHED;
+            self.begin_turn(current);
         }
     }
 
-    /// Returns the stream if it was dormant.
-    pub(crate) fn wake(&mut self, id: crate::StreamId) -> Option<StreamIx> {
-        let stream = self.stream(id).ok()?;
-        (core::mem::take(&mut self.streams[stream].dormant) != 0).then_some(stream)
+    fn begin_turn(&mut self, current: StreamIx) {
+        for stream in self.streams.indices().filter(|&stream| stream != current) {
+            self.streams[stream].route = [ShelfIx::NIL; super::CLASSES];
+        }
+        self.turn = current;
+    }
+
+    /// Returns the stream if this request begins a turn that is watched.
+    pub(crate) fn note_turn(&mut self, id: crate::StreamId) -> Option<StreamIx> {
+        let stream =
+            self.stream(id).ok().filter(|&it| it != self.turn && self.turns_to_watch > 0)?;
+        self.turns_to_watch -= 1;
+        self.begin_turn(stream);
+        Some(stream)
     }
 
     /// Frees the pending blocks whose holds ended while their pool kept its blocks in place.

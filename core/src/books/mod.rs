@@ -78,6 +78,9 @@ pub(crate) struct Heap<S: Storage> {
     pub(crate) streams: Table<S, StreamSlot>,
     /// The latest epoch that has been opened.
     pub(crate) clock: u64,
+    /// The stream whose turn it is, and for how many more turns a change is noticed.
+    turn: StreamIx,
+    turns_to_watch: u32,
     pub(crate) tally: tally::Tally,
     pub(crate) policy: policy::Policy,
     index: lookup::AddressIndex<S>,
@@ -133,6 +136,8 @@ impl<S: Storage> Heap<S> {
             bins: capacity.bins() as u32,
             streams,
             clock: 1,
+            turn: StreamIx::NIL,
+            turns_to_watch: 0,
             tally: tally::Tally::default(),
             policy: policy::Policy::new(config, device, capacity.largest()),
             index: lookup::AddressIndex::new(storage, capacity.blocks)?,
@@ -188,9 +193,9 @@ impl<S: Storage> Heap<S> {
         !self.has_quirk(Quirks::UNMAP_SYNCHRONIZES)
     }
 
-    /// An unmap that waits for the device would break a capture.
+    /// An unmap that waits for the device would break a capture, or wait for a collective.
     pub(crate) fn may_unmap(&self) -> bool {
-        self.unmaps_freely() || !self.is_capturing()
+        self.unmaps_freely() || (!self.is_capturing() && self.may_wait_for_every_stream())
     }
 
     pub(crate) fn has_quirk(&self, quirk: Quirks) -> bool {

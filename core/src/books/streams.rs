@@ -49,8 +49,7 @@ pub(crate) struct StreamSlot {
     pub(crate) route: [ShelfIx; CLASSES],
     /// Threads that wait on one of its fences, which therefore must not be released.
     pub(crate) waiters: u32,
-    /// Not zero from when its blocks were handed over until its next request.
-    pub(crate) dormant: u32,
+    padding: u32,
     /// All work on blocks freed up to this epoch has ended.
     pub(crate) finished: u64,
     /// The clock when it was retired.

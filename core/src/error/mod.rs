@@ -100,6 +100,8 @@ pub enum Error {
     /// Something else in the process took a paused pool's addresses, starting here, in the moment
     /// for which this driver needs them given up. Resuming tries to get them back.
     AddressesTaken(Address),
+    /// The call was made from one of the allocator's callbacks, and would wait for that to return.
+    InCallback,
 }
 
 /// Something that a device or a backing may lack.
@@ -175,12 +177,15 @@ impl fmt::Display for Error {
             Self::OutOfMemory(report) => report.fmt(f),
             Self::WouldBlock => f.write_str("the request needs more than its wait policy allows"),
             Self::TableFull(TableName::Scopes) => {
-                f.write_str("too many routes or captures are open")
+                f.write_str("too many routes or captures are open: end one first")
             }
             Self::TableFull(TableName::Storage) => {
-                f.write_str("the storage has no room for tables of this capacity")
+                f.write_str("the storage has no room for tables of this capacity: lower the capacity_* settings")
             }
-            Self::TableFull(table) => write!(f, "the table of {table} is full: raise its capacity"),
+            Self::TableFull(table) => {
+                write!(f, "the table of {table} is full: raise its capacity")?;
+                table.setting().map_or(Ok(()), |key| write!(f, " (the setting {key})"))
+            }
             Self::Driver(error) => error.fmt(f),
             Self::DeviceLost => f.write_str("the device is lost after an earlier error"),
             Self::Unsupported(feature) => {
@@ -217,6 +222,7 @@ impl fmt::Display for Error {
             Self::AddressesTaken(address) => {
                 write!(f, "something else has taken the paused pool's addresses at {address}")
             }
+            Self::InCallback => f.write_str("a callback that is told of a segment cannot do this"),
             Self::BadLayout => f.write_str("the layout or page number does not fit the block"),
             Self::DefaultPool => f.write_str("this needs a pool other than the default one"),
             Self::PoolPaused => f.write_str("the pool is paused: resume it first"),

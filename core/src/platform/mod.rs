@@ -54,9 +54,16 @@ pub trait Platform: Sized {
 
     /// Hears that a plain or custom segment is about to go back, so that whoever registered it can
     /// let go first. If the driver then refuses, the segment stays, and this is heard again later.
-    /// Requests at the limit and new captures wait for the segment, so it must make neither.
+    /// Requests at the limit and new captures wait for the segment, so it must make neither,
+    /// unless [`is_releasing_segment`](Self::is_releasing_segment) tells of it.
     fn releasing_segment(&self, at: Address, bytes: u64) {
         let _ = (at, bytes);
+    }
+
+    /// Whether this thread is inside [`releasing_segment`](Self::releasing_segment). A call that
+    /// would wait for that segment then fails instead.
+    fn is_releasing_segment(&self) -> bool {
+        false
     }
 
     /// Gives back a segment that no queued work uses: once, with the size it was taken with.

@@ -40,6 +40,7 @@ impl<P: Platform> Work<'_, P> {
             if !core::mem::replace(&mut attempt.started, true) {
                 heap.tally.counts.misses += 1;
                 heap.tally.misses_ever += 1;
+                heap.watch_turns(need.stream);
                 attempt.frugal = heap.policy.cross_stream == CrossStream::Wait;
             }
             let served = match heap.take_custom(&need, attempt)? {

@@ -50,7 +50,7 @@ fn any_one_driver_call_of_a_job_that_grows_moves_and_trims_may_fail() {
         let rig = || Rig::new(profile, &format!("limit:{},{settings}", 11 * PAGE));
         let whole = rig();
         let calls = job(&whole, None);
-        let moves = settings.is_empty() && profile.has_virtual_memory();
+        let moves = settings.is_empty() && whole.config().backing == Backing::Paged;
         assert_eq!(whole.stats().page_moves > 0, moves);
         for k in 1..=calls {
             for kind in [ErrorKind::OutOfMemory, ErrorKind::Other] {

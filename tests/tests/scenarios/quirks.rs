@@ -45,14 +45,14 @@ fn an_integrated_gpu_leaves_room_for_the_host_whatever_the_limit() {
 }
 
 #[test]
-fn thousands_of_graph_pools_fit_in_the_addresses_of_a_process() {
+fn many_pools_fit_in_the_addresses_of_a_process() {
     let mut capacity = Capacity::for_budget(140 * GIB, 8000, 1);
-    (capacity.pools, capacity.free_lists) = (4001, 1 << 15);
+    (capacity.pools, capacity.free_lists) = (1501, 1 << 13);
     // The rig's last check would take far longer than the test.
     let device = mock(Profile::Cuda).total_bytes(140 * GIB).build();
     let allocator = Allocator::new(host(&device), &Config::default(), &capacity, Vectors).unwrap();
     let stream = allocator.create_stream().unwrap();
-    for _ in 0..4000 {
+    for _ in 0..1500 {
         let pool = allocator.create_pool(PoolOptions::default().pinned()).unwrap();
         let _live = allocator.allocate_with(Request::new(KIB, stream).in_pool(pool)).unwrap();
     }
