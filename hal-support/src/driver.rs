@@ -1,4 +1,4 @@
-use pagequilt::hal::{DeviceSet, PageFlags, Quirks, Result};
+use pagequilt::hal::{DeviceSet, DriverError, ErrorKind, PageFlags, Quirks, Result};
 use std::ffi::CStr;
 
 /// A driver's own handle: an event, page, pool, graph, module or kernel.
@@ -47,6 +47,16 @@ pub struct Properties {
     pub kernels: bool,
     /// Whether one fill may cover several mappings.
     pub fills_span_mappings: bool,
+    /// Whether the driver claims that pages can be RDMA-capable. The claim is tested before use.
+    pub rdma: bool,
+    /// Whether an exportable page leaks something, so that pages are made so only on request.
+    pub exportable_pages_leak: bool,
+    /// Whether [`Driver::reserve_near`] can work.
+    pub address_hints: bool,
+    /// Whether [`Driver::record_device_event`] can work.
+    pub device_events: bool,
+    /// Whether the device's memory is the host's.
+    pub integrated: bool,
 }
 
 impl Properties {
@@ -63,6 +73,11 @@ impl Properties {
             ordered_memory: false,
             kernels: false,
             fills_span_mappings: false,
+            rdma: false,
+            exportable_pages_leak: false,
+            address_hints: false,
+            device_events: false,
+            integrated: false,
         }
     }
 }
@@ -107,6 +122,8 @@ pub const KERNEL_NAMES: [&CStr; 3] = [c"pagequilt_check", c"pagequilt_delay", c"
 ///
 /// The caller of any `unsafe fn` here is inside [`enter`](Self::enter), passes only live handles
 /// and ranges that this value returned, and keeps host memory valid until a copy of it has ended.
+/// Within a [`Family`](crate::Family), it may also pass another value's event to `wait_on_device`,
+/// its stream to `is_capturing`, and its mappings, once this device has access, to queued work.
 #[allow(clippy::missing_safety_doc, reason = "one contract, stated above, covers every function")]
 pub unsafe trait Driver: Send + Sync {
     /// A stream, kept alive by this value if it is ours to keep.
@@ -124,6 +141,11 @@ pub unsafe trait Driver: Send + Sync {
 
     /// Reserves addresses. The driver may ignore `alignment`.
     unsafe fn reserve(&self, bytes: u64, alignment: u64) -> Result<u64>;
+    /// Reserves addresses, at `hint` if they are free. The driver may choose others instead.
+    unsafe fn reserve_near(&self, hint: u64, bytes: u64) -> Result<u64> {
+        let _ = (hint, bytes);
+        Err(DriverError::new(ErrorKind::Unsupported, "reserve_at", 0))
+    }
     /// Frees a reservation.
     unsafe fn unreserve(&self, base: u64, bytes: u64) -> Result<()>;
     /// Creates a page.
@@ -180,6 +202,11 @@ pub unsafe trait Driver: Send + Sync {
     unsafe fn destroy_event(&self, event: Raw) -> Result<()>;
     /// Records an event, new or used.
     unsafe fn record_event(&self, event: Raw, stream: &Self::Stream) -> Result<()>;
+    /// Records an event behind the work of all the device's streams. It may break any capture.
+    unsafe fn record_device_event(&self, event: Raw) -> Result<()> {
+        let _ = event;
+        Err(DriverError::new(ErrorKind::Unsupported, "record_device_fence", 0))
+    }
     /// Whether a query of an event recorded on `stream`, or a host wait for it, would break a
     /// capture now. An adopted stream may have been destroyed since the record.
     unsafe fn events_are_hidden(&self, stream: &Self::Stream) -> bool;

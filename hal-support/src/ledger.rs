@@ -103,7 +103,13 @@ impl Ledger {
     }
 
     pub(crate) fn claim_map(&mut self, at: u64, bytes: u64, page: u64) -> Option<Raw> {
-        let (_, AreaKind::Reservation { .. }) = self.area_around(at, bytes)? else { return None };
+        let (base, AreaKind::Reservation { .. }) = self.area_around(at, bytes)? else {
+            return None;
+        };
+        let first = self.mappings.range(base..base + self.areas.get(&base)?.bytes).next();
+        if first.is_some_and(|(_, mapping)| mapping.bytes != bytes) {
+            return None;
+        }
         let before = self.mappings.range(..at + bytes).next_back();
         if before.is_some_and(|(start, mapping)| start + mapping.bytes > at) {
             return None;
@@ -160,6 +166,12 @@ impl Ledger {
         }
         self.areas.get_mut(&base)?.users += 1;
         Some(base)
+    }
+
+    /// [`Self::pin_range`] for another device, which has no access to allocations.
+    pub(crate) fn pin_for_peer(&mut self, at: u64, bytes: u64, peer: DeviceSet) -> Option<u64> {
+        let (_, AreaKind::Reservation { .. }) = self.area_around(at, bytes)? else { return None };
+        self.pin_range(at, bytes, peer)
     }
 
     pub(crate) fn unpin_area(&mut self, base: u64) {

@@ -3,6 +3,7 @@
 //! A vendor implements [`Driver`]: one unchecked function a driver call. [`Checked`] wraps it and
 //! implements every device trait. It keeps a ledger of the ranges and handles that it gave out and
 //! refuses all others, pools events, counts the bytes held, and frees what is left when dropped.
+//! Devices that are opened through one [`Family`] can also work together.
 //!
 //! ```
 //! use pagequilt::hal::Device;
@@ -17,16 +18,18 @@
 //! ```
 
 mod checked;
+#[cfg(unix)]
+pub mod descriptor;
 mod driver;
 mod error;
 mod ledger;
 mod status;
 mod table;
 
-pub use checked::Checked;
+pub use checked::{Checked, Family};
 pub use driver::{CallMode, Direction, Driver, KERNEL_NAMES, Properties, Raw};
-pub use error::{OpenError, check_ordinal};
-pub use status::{is_ready, status};
+pub use error::{OpenError, check_ordinal, load_first};
+pub use status::{is_capturing, is_ready, status};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -40,6 +40,17 @@ pub fn is_ready(query: Result<()>) -> Result<bool> {
     }
 }
 
+/// The answer of a query of a stream's capture. The null stream's fails while a stream that
+/// synchronises with it is capturing. Any use of it would then break that capture, so it counts.
+#[inline]
+pub fn is_capturing(query: Result<bool>) -> Result<bool> {
+    const CAPTURE_IMPLICIT: i32 = 906;
+    match query {
+        Err(error) if error.code() == CAPTURE_IMPLICIT => Ok(true),
+        result => result,
+    }
+}
+
 /// The HAL's own refusal of an argument.
 pub(crate) fn refused(call: &'static str) -> DriverError {
     DriverError::new(ErrorKind::InvalidArgument, call, 0)

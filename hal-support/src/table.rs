@@ -50,6 +50,14 @@ impl<T> Table<T> {
         result
     }
 
+    pub(crate) fn handles(&self) -> Vec<u64> {
+        lock(&self.0).keys().copied().collect()
+    }
+
+    pub(crate) fn values(&self) -> Vec<Arc<T>> {
+        lock(&self.0).values().cloned().collect()
+    }
+
     pub(crate) fn drain(&self) -> Vec<Arc<T>> {
         std::mem::take(&mut *lock(&self.0)).into_values().collect()
     }

@@ -1,6 +1,7 @@
 //! Checks, delays and signals. Kernels report through flags in pinned host memory, so they take no
 //! device memory and can be captured.
 
+use super::graphs::Use;
 use super::{Checked, get_or_create, require};
 use crate::status::refused;
 use crate::{Driver, KERNEL_NAMES, Raw, lock};
@@ -92,10 +93,11 @@ impl<D: Driver> Checked<D> {
         call: &'static str,
         (kernel, blocks, threads): (Raw, u32, u32),
         mut arguments: [u64; 4],
+        uses: &[Use],
     ) -> Result<()> {
         let mut pointers = arguments.each_mut().map(|it| std::ptr::from_mut(it).cast::<c_void>());
         // SAFETY: each kernel takes four 64-bit arguments, which the driver copies in the call.
-        self.on_stream(stream, call, |driver, stream| unsafe {
+        self.queue(stream, call, uses, |driver, stream| unsafe {
             driver.launch_kernel(kernel, stream, blocks, threads, pointers.as_mut_ptr())
         })
     }
@@ -117,7 +119,7 @@ impl<D: Driver> Checked<D> {
         let flag = get_or_create(&state.timed_out, || self.new_flag(), drop)?;
         let arguments = [word.0, from, nanoseconds(timeout), flag.0];
         // SAFETY: the word is pinned and aligned, and the flag is ours.
-        unsafe { self.run(stream, call, (kernel, 1, 1), arguments) }
+        unsafe { self.run(stream, call, (kernel, 1, 1), arguments, &[Use::Device(word, 4)]) }
     }
 }
 
@@ -127,14 +129,15 @@ impl<D: Driver> Probe for Checked<D> {
         let kernels = self.kernels("check")?;
         let blocks = bytes.div_ceil(CHECK_BYTES_PER_BLOCK).clamp(1, CHECK_MAX_BLOCKS) as u32;
         let arguments = [at.0, bytes, word.into(), kernels.mismatch.0];
+        let grid = (kernels.check, blocks, CHECK_THREADS);
         // SAFETY: the range is pinned, and the flag is ours.
-        unsafe { self.run(stream, "check", (kernels.check, blocks, CHECK_THREADS), arguments) }
+        unsafe { self.run(stream, "check", grid, arguments, &[Use::Device(at, bytes)]) }
     }
 
     fn delay(&self, stream: StreamHandle, duration: Duration) -> Result<()> {
         let kernel = self.kernels("delay")?.delay;
         // SAFETY: the kernel touches no memory.
-        unsafe { self.run(stream, "delay", (kernel, 1, 1), [nanoseconds(duration), 0, 0, 0]) }
+        unsafe { self.run(stream, "delay", (kernel, 1, 1), [nanoseconds(duration), 0, 0, 0], &[]) }
     }
 
     /// Gives 1 from the first failed check on.

@@ -1,57 +1,76 @@
 //! The device traits over a [`Driver`].
 
 mod books;
+mod device_fences;
+mod family;
 mod graphs;
 mod kernels;
 mod memory;
+mod page_flags;
+mod peer_streams;
 mod streams;
 mod teardown;
 mod transfer;
 mod virtual_memory;
 
+pub use family::Family;
+
 use crate::ledger::Ledger;
 use crate::table::Table;
 use crate::{CallMode, Driver, Properties, Raw};
 use pagequilt::hal::{
-    Device, DriverError, ErrorKind, Graphs, HostMemory, OrderedMemory, PlainMemory, Probe, Quirks,
-    Result, Sharing, Signals, Streams, Transfer, VirtualMemory,
+    Device, DeviceFences, DriverError, ErrorKind, Graphs, HostMemory, OrderedMemory, PageFlags,
+    PlainMemory, Probe, Quirks, Result, Sharing, Signals, Streams, Transfer, VirtualMemory,
 };
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock};
 
 /// A device that checks every range and handle before its driver sees it.
 ///
-/// A range is checked when work on it is queued or captured. Keeping it mapped until that work has
-/// ended is the caller's job, as the traits say. No lock is held across a driver call.
+/// A range is checked when work on it is queued or captured, and again when its graph is launched.
+/// Keeping it mapped until that work has ended is the caller's job, as the traits say. No lock is
+/// held across a wait. Only two are held across driver calls: to keep a device fence, and work on
+/// the same stream, apart from the start of a capture.
 pub struct Checked<D: Driver> {
     properties: Properties,
     ledger: Mutex<Ledger>,
     books: books::Books,
     streams: Table<streams::Stream<D>>,
+    peer_streams: Table<peer_streams::PeerStream<D>>,
     fences: Table<streams::Fence<D>>,
     /// Events of released fences. One that a waiter still shares is not recorded again yet.
     spare_events: Mutex<Vec<Arc<Raw>>>,
-    graphs: Table<Raw>,
+    graphs: Table<graphs::Graph>,
     host_buffers: Table<transfer::HostBuffer>,
     pool: OnceLock<Raw>,
     kernels: OnceLock<kernels::Kernels>,
     flags: Mutex<kernels::Flags>,
+    offered_page_flags: OnceLock<PageFlags>,
+    family: Arc<Family<D>>,
+    fence_gate: Arc<device_fences::FenceGate<D>>,
     /// Last, so that it outlives the streams.
-    driver: D,
+    driver: Arc<D>,
 }
 
 impl<D: Driver> Checked<D> {
-    /// Wraps a driver.
+    /// Wraps a driver, for a device that knows of no other. [`Family::open`] gives one that does.
     ///
     /// # Safety
     ///
     /// `properties` are true of the driver's device.
     pub unsafe fn new(driver: D, properties: Properties) -> Self {
+        Self::within(Arc::default(), driver, properties)
+    }
+
+    fn within(family: Arc<Family<D>>, driver: D, properties: Properties) -> Self {
         Self {
+            fence_gate: family.fence_gate(properties.ordinal),
+            family,
             properties,
             ledger: Mutex::default(),
             books: books::Books::default(),
             streams: Table::default(),
+            peer_streams: Table::default(),
             fences: Table::default(),
             spare_events: Mutex::default(),
             graphs: Table::default(),
@@ -59,7 +78,8 @@ impl<D: Driver> Checked<D> {
             pool: OnceLock::new(),
             kernels: OnceLock::new(),
             flags: Mutex::default(),
-            driver,
+            offered_page_flags: OnceLock::new(),
+            driver: Arc::new(driver),
         }
     }
 
@@ -135,6 +155,12 @@ impl<D: Driver> Device for Checked<D> {
     }
     fn streams(&self) -> &dyn Streams {
         self
+    }
+    fn is_integrated(&self) -> bool {
+        self.properties.integrated
+    }
+    fn device_fences(&self) -> Option<&dyn DeviceFences> {
+        self.properties.device_events.then_some(self)
     }
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
         self.properties.granularity.is_some().then_some(self)

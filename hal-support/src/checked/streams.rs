@@ -1,20 +1,48 @@
 use super::Checked;
+use super::graphs::Capture;
 use super::kernels::Flag;
 use crate::{CallMode, Driver, Raw, lock};
 use pagequilt::hal::{DriverError, ErrorKind, FenceHandle, Result, StreamHandle, Streams};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, RwLock};
 
 pub(super) struct Stream<D: Driver> {
     pub(super) inner: D::Stream,
+    /// It may be touched at any time, and not only in calls that name it.
+    pub(super) lasting: bool,
     /// Where this stream's signals report that they gave up.
     pub(super) timed_out: OnceLock<Flag>,
+    /// Read while work is queued, so that all captured work is on record.
+    pub(super) capture: RwLock<Option<Capture<D>>>,
+}
+
+impl<D: Driver> Stream<D> {
+    pub(super) fn new(inner: D::Stream, lasting: bool) -> Self {
+        Self { inner, lasting, timed_out: OnceLock::new(), capture: RwLock::new(None) }
+    }
+
+    /// Makes calls that would break a capture of this stream, through the stream's own driver.
+    pub(super) fn unless_capturing<T>(
+        &self,
+        driver: &D,
+        mode: CallMode,
+        call: &'static str,
+        calls: impl FnOnce(&D, &D::Stream) -> Result<T>,
+    ) -> Result<T> {
+        driver.enter(mode, || {
+            // SAFETY: the borrow keeps the stream alive.
+            if unsafe { driver.is_capturing(&self.inner) }? {
+                return Err(DriverError::new(ErrorKind::Capture, call, 0));
+            }
+            calls(driver, &self.inner)
+        })
+    }
 }
 
 pub(super) struct Fence<D: Driver> {
     pub(super) event: Arc<Raw>,
-    /// Kept for drivers whose events point at their stream.
-    stream: Arc<Stream<D>>,
+    /// Kept for drivers whose events point at their stream. A device fence has none.
+    stream: Option<Arc<Stream<D>>>,
     passed: AtomicBool,
 }
 
@@ -25,7 +53,21 @@ impl<D: Driver> Checked<D> {
     ///
     /// The stream is this device's, is the same on every thread, and lives while it is used.
     pub unsafe fn insert_stream(&self, stream: D::Stream) -> StreamHandle {
-        StreamHandle(self.streams.insert(Stream { inner: stream, timed_out: OnceLock::new() }))
+        StreamHandle(self.streams.insert(Stream::new(stream, false)))
+    }
+
+    /// [`insert_stream`](Self::insert_stream) for a stream that may be touched at any time. No
+    /// device fence is recorded while it is capturing, and a peer can adopt it.
+    ///
+    /// # Safety
+    ///
+    /// The stream is this device's, and is the same on every thread. It lives until the handle, and
+    /// each that a peer makes from it, is released or its device is dropped.
+    pub unsafe fn insert_lasting_stream(&self, stream: D::Stream) -> StreamHandle {
+        let stream = Arc::new(Stream::new(stream, true));
+        let handle = self.streams.insert(stream.clone());
+        self.fence_gate.watch(handle, stream);
+        StreamHandle(handle)
     }
 
     /// Looks at the driver's stream behind a handle.
@@ -37,17 +79,6 @@ impl<D: Driver> Checked<D> {
         Ok(look(&self.streams.get(stream.0, "stream lookup")?.inner))
     }
 
-    /// Makes calls on a stream, which stays alive meanwhile, in the thread's own capture mode.
-    pub(super) fn on_stream<T>(
-        &self,
-        stream: StreamHandle,
-        call: &'static str,
-        calls: impl FnOnce(&D, &D::Stream) -> Result<T>,
-    ) -> Result<T> {
-        let stream = self.streams.get(stream.0, call)?;
-        self.direct(|driver| calls(driver, &stream.inner))
-    }
-
     /// Makes calls that would break a capture: refused on a capturing stream, else in relaxed mode.
     pub(super) fn outside_capture<T>(
         &self,
@@ -55,23 +86,36 @@ impl<D: Driver> Checked<D> {
         call: &'static str,
         calls: impl FnOnce(&D, &D::Stream) -> Result<T>,
     ) -> Result<T> {
-        self.unless_capturing(CallMode::Relaxed, &*self.streams.get(stream.0, call)?, call, calls)
+        let stream = self.streams.get(stream.0, call)?;
+        stream.unless_capturing(&self.driver, CallMode::Relaxed, call, calls)
     }
 
-    fn unless_capturing<T>(
+    /// Runs `then` on a stream of this device or an adopted one of a peer, with its own driver.
+    fn with_any_stream<T>(
         &self,
-        mode: CallMode,
-        stream: &Stream<D>,
+        stream: StreamHandle,
         call: &'static str,
-        calls: impl FnOnce(&D, &D::Stream) -> Result<T>,
+        then: impl FnOnce(&D, &Stream<D>) -> Result<T>,
     ) -> Result<T> {
-        self.driver.enter(mode, || {
-            // SAFETY: the borrow keeps the stream alive.
-            if unsafe { self.driver.is_capturing(&stream.inner) }? {
-                return Err(DriverError::new(ErrorKind::Capture, call, 0));
-            }
-            calls(&self.driver, &stream.inner)
-        })
+        if let Ok(own) = self.streams.get(stream.0, call) {
+            return then(&self.driver, &own);
+        }
+        let peer = self.peer_streams.get(stream.0, call)?;
+        then(&peer.driver, &peer.stream)
+    }
+
+    /// Makes a fence of the event that `record` is given.
+    pub(super) fn new_fence(
+        &self,
+        stream: Option<Arc<Stream<D>>>,
+        record: impl FnOnce(Raw) -> Result<()>,
+    ) -> Result<FenceHandle> {
+        let event = self.take_event()?;
+        if let Err(error) = record(*event) {
+            lock(&self.spare_events).push(event);
+            return Err(error);
+        }
+        Ok(FenceHandle(self.fences.insert(Fence { event, stream, passed: AtomicBool::new(false) })))
     }
 
     /// Whether a fence has passed, by `look` unless that is known or would break a capture.
@@ -81,8 +125,8 @@ impl<D: Driver> Checked<D> {
         }
         let passed = self.relaxed(|driver| {
             // SAFETY: the fence keeps the stream's value.
-            let hidden = unsafe { driver.events_are_hidden(&fence.stream.inner) };
-            if hidden { Ok(false) } else { look(driver) }
+            let hides = |stream: &Stream<D>| unsafe { driver.events_are_hidden(&stream.inner) };
+            if fence.stream.as_deref().is_some_and(hides) { Ok(false) } else { look(driver) }
         })?;
         fence.passed.fetch_or(passed, Ordering::Release);
         Ok(passed)
@@ -102,38 +146,45 @@ impl<D: Driver> Checked<D> {
 impl<D: Driver> Streams for Checked<D> {
     fn create_stream(&self) -> Result<StreamHandle> {
         // SAFETY: the new stream is this device's, and its value keeps it alive.
-        self.relaxed(|driver| unsafe { Ok(self.insert_stream(driver.create_stream()?)) })
+        self.relaxed(|driver| unsafe { Ok(self.insert_lasting_stream(driver.create_stream()?)) })
     }
 
     fn release_stream(&self, stream: StreamHandle) -> Result<()> {
-        self.streams.remove(stream.0, "release_stream").map(drop)
+        const CALL: &str = "release_stream";
+        if self.streams.remove(stream.0, CALL).is_ok() {
+            self.fence_gate.unwatch(stream.0);
+            return Ok(());
+        }
+        // A later synchronisation must still cover the work that it has now.
+        self.relay(&*self.peer_streams.remove(stream.0, CALL)?, CALL)
     }
 
     fn is_capturing(&self, stream: StreamHandle) -> Result<bool> {
-        // SAFETY: `on_stream` keeps the stream alive.
-        self.on_stream(stream, "is_capturing", |driver, it| unsafe { driver.is_capturing(it) })
+        self.with_any_stream(stream, "is_capturing", |driver, stream| {
+            // SAFETY: the borrow keeps the stream alive.
+            driver.enter(CallMode::Direct, || unsafe { driver.is_capturing(&stream.inner) })
+        })
     }
 
     fn is_idle(&self, stream: StreamHandle) -> Result<bool> {
-        // SAFETY: `outside_capture` keeps the stream alive.
-        self.outside_capture(stream, "is_idle", |driver, it| unsafe { driver.is_idle(it) })
+        // SAFETY: the borrow keeps the stream alive.
+        let ask = |driver: &D, stream: &_| unsafe { driver.is_idle(stream) };
+        self.with_any_stream(stream, "is_idle", |driver, stream| {
+            stream.unless_capturing(driver, CallMode::Relaxed, "is_idle", ask)
+        })
     }
 
     fn record_fence(&self, stream: StreamHandle) -> Result<FenceHandle> {
-        let stream = self.streams.get(stream.0, "record_fence")?;
-        let event = self.take_event()?;
-        // SAFETY: events live as long as `self`, and no fence has this one.
-        let record = |driver: &D, it: &_| unsafe { driver.record_event(*event, it) };
-        match self.unless_capturing(CallMode::Direct, &stream, "record_fence", record) {
-            Ok(()) => {
-                let fence = Fence { event, stream, passed: AtomicBool::new(false) };
-                Ok(FenceHandle(self.fences.insert(fence)))
-            }
-            Err(error) => {
-                lock(&self.spare_events).push(event);
-                Err(error)
-            }
-        }
+        const CALL: &str = "record_fence";
+        let stream = self.streams.get(stream.0, CALL).or_else(|_| {
+            let peer = self.peer_streams.get(stream.0, CALL)?;
+            self.relay(&peer, CALL).map(|()| peer.relay.clone())
+        })?;
+        self.new_fence(Some(stream.clone()), |event| {
+            // SAFETY: events live as long as `self`, and no fence has this one.
+            let record = |driver: &D, stream: &_| unsafe { driver.record_event(event, stream) };
+            stream.unless_capturing(&self.driver, CallMode::Direct, CALL, record)
+        })
     }
 
     fn fence_passed(&self, fence: FenceHandle) -> Result<bool> {
@@ -143,11 +194,18 @@ impl<D: Driver> Streams for Checked<D> {
     }
 
     fn wait_on_device(&self, stream: StreamHandle, fence: FenceHandle) -> Result<()> {
-        let fence = self.fences.get(fence.0, "wait_on_device")?;
-        let stream = self.streams.get(stream.0, "wait_on_device")?;
-        // SAFETY: events live as long as `self`.
-        self.unless_capturing(CallMode::Direct, &stream, "wait_on_device", |driver, it| unsafe {
-            driver.wait_on_device(it, *fence.event)
+        const CALL: &str = "wait_on_device";
+        let (_peer, fence) = match self.fences.get(fence.0, CALL) {
+            Ok(own) => (None, own),
+            Err(unknown) => {
+                let found = self.find_in_peers(|peer| peer.fences.get(fence.0, CALL).ok());
+                found.map(|(peer, fence)| (Some(peer), fence)).ok_or(unknown)?
+            }
+        };
+        // SAFETY: an event lives as long as its device, which is `self` or is held here.
+        let wait = |driver: &D, stream: &_| unsafe { driver.wait_on_device(stream, *fence.event) };
+        self.with_any_stream(stream, CALL, |driver, stream| {
+            stream.unless_capturing(driver, CallMode::Direct, CALL, wait)
         })
     }
 
@@ -166,13 +224,15 @@ impl<D: Driver> Streams for Checked<D> {
     }
 
     fn synchronize_stream(&self, stream: StreamHandle) -> Result<()> {
-        // SAFETY: `outside_capture` keeps the stream alive.
-        self.outside_capture(stream, "synchronize_stream", |driver, stream| unsafe {
-            driver.synchronize_stream(stream)
+        // SAFETY: the borrow keeps the stream alive.
+        let wait = |driver: &D, stream: &_| unsafe { driver.synchronize_stream(stream) };
+        self.with_any_stream(stream, "synchronize_stream", |driver, stream| {
+            stream.unless_capturing(driver, CallMode::Relaxed, "synchronize_stream", wait)
         })
     }
 
     fn synchronize_device(&self) -> Result<()> {
+        self.relay_peer_streams("synchronize_device")?;
         // SAFETY: the call takes no handle.
         self.direct(|driver| unsafe { driver.synchronize_device() })
     }

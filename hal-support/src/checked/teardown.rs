@@ -7,9 +7,10 @@ use std::mem::take;
 /// Frees all that is left. It waits for the device only if queued work could use some of that.
 impl<D: Driver> Drop for Checked<D> {
     fn drop(&mut self) {
+        self.streams.handles().into_iter().for_each(|handle| self.fence_gate.unwatch(handle));
         let ledger = take(&mut *lock(&self.ledger));
         let mut host = take(&mut lock(&self.flags).chunks);
-        host.extend(self.host_buffers.drain().iter().map(|buffer| buffer.base));
+        host.extend(self.host_buffers.drain().iter().filter_map(|buffer| buffer.to_free()));
         let fences = self.fences.drain();
         let mut events = take(&mut *lock(&self.spare_events));
         events.extend(fences.iter().map(|fence| fence.event.clone()));
@@ -22,7 +23,10 @@ impl<D: Driver> Drop for Checked<D> {
                 _ = driver.destroy_event(*event);
             }
             for graph in self.graphs.drain() {
-                _ = driver.destroy_graph(*graph);
+                _ = driver.destroy_graph(graph.raw);
+            }
+            if maybe_in_use {
+                _ = self.relay_peer_streams("drop");
             }
             if maybe_in_use
                 && let Err(error) = driver.synchronize_device()

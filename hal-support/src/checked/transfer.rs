@@ -1,47 +1,73 @@
 use super::Checked;
-use crate::ledger::Ledger;
+use super::graphs::Use;
 use crate::status::refused;
 use crate::{Direction, Driver, Raw, lock};
 use pagequilt::Address;
 use pagequilt::hal::{
     DeviceSet, DriverError, ErrorKind, HostHandle, HostMemory, Result, StreamHandle, Transfer,
 };
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 pub(super) struct HostBuffer {
-    pub(super) base: Raw,
+    base: Raw,
     bytes: u64,
+    kept_for_good: AtomicBool,
+}
+
+impl HostBuffer {
+    /// Lets the memory outlive its handle, and the device.
+    pub(super) fn keep_for_good(&self) {
+        self.kept_for_good.store(true, Ordering::SeqCst);
+    }
+
+    /// What to free when the handle goes.
+    pub(super) fn to_free(&self) -> Option<Raw> {
+        (!self.kept_for_good.load(Ordering::SeqCst)).then_some(self.base)
+    }
 }
 
 /// A checked range, whose addresses stay ours while this lives.
-pub(super) struct Pinned<'a> {
-    ledger: &'a Mutex<Ledger>,
+pub(super) struct Pinned<'a, D: Driver> {
+    device: &'a Checked<D>,
+    /// The owner of the range, if that is not `device`.
+    peer: Option<Arc<Checked<D>>>,
     area: u64,
 }
 
-impl Drop for Pinned<'_> {
+impl<D: Driver> Drop for Pinned<'_, D> {
     fn drop(&mut self) {
-        lock(self.ledger).unpin_area(self.area);
+        lock(&self.peer.as_deref().unwrap_or(self.device).ledger).unpin_area(self.area);
     }
 }
 
 impl<D: Driver> Checked<D> {
-    /// Checks that the device may use a range. An empty one touches nothing, and gives `None`.
+    /// Whether the device's work may use a range that this value, or a peer, handed out.
+    pub fn may_use(&self, at: Address, bytes: u64) -> bool {
+        self.pin(at, bytes, "may_use").is_ok()
+    }
+
+    /// Checks that the device may use a range, its own or a peer's. An empty one touches nothing,
+    /// and gives `None`.
     pub(super) fn pin(
         &self,
         at: Address,
         bytes: u64,
         call: &'static str,
-    ) -> Result<Option<Pinned<'_>>> {
+    ) -> Result<Option<Pinned<'_, D>>> {
         if bytes == 0 {
             return Ok(None);
         }
         let device = DeviceSet::only(self.properties.ordinal);
-        let area = lock(&self.ledger).pin_range(at.0, bytes, device).ok_or(refused(call))?;
-        Ok(Some(Pinned { ledger: &self.ledger, area }))
+        if let Some(area) = lock(&self.ledger).pin_range(at.0, bytes, device) {
+            return Ok(Some(Pinned { device: self, peer: None, area }));
+        }
+        let pin_there = |peer: &Self| lock(&peer.ledger).pin_for_peer(at.0, bytes, device);
+        let (peer, area) = self.find_in_peers(pin_there).ok_or(refused(call))?;
+        Ok(Some(Pinned { device: self, peer: Some(peer), area }))
     }
 
-    /// Where a fill that has reached `at` must next be split, at `end` or before.
+    /// Where a fill of this value's memory that has reached `at` must next be split, up to `end`.
     fn fill_border(&self, at: u64, end: u64) -> u64 {
         if self.properties.fills_span_mappings {
             return end;
@@ -57,8 +83,9 @@ impl<D: Driver> Checked<D> {
         stream: StreamHandle,
         call: &'static str,
         (direction, from, to, bytes): (Direction, u64, u64, u64),
+        uses: [Use; 2],
     ) -> Result<()> {
-        self.on_stream(stream, call, |driver, stream| match bytes {
+        self.queue(stream, call, &uses, |driver, stream| match bytes {
             0 => Ok(()),
             // SAFETY: the caller vouches for the ranges.
             _ => unsafe { driver.copy(stream, direction, from, to, bytes) },
@@ -101,11 +128,13 @@ impl<D: Driver> Checked<D> {
 
 impl<D: Driver> Transfer for Checked<D> {
     fn fill(&self, stream: StreamHandle, at: Address, bytes: u64, word: u32) -> Result<()> {
-        let _pinned = self.pin(at, bytes, "fill")?;
+        let pinned = self.pin(at, bytes, "fill")?;
+        let owner = pinned.as_ref().and_then(|pinned| pinned.peer.as_deref()).unwrap_or(self);
+        let uses = [Use::Device(at, bytes)];
         let (mut at, end) = (at.0, at.0 + bytes);
-        self.on_stream(stream, "fill", |driver, stream| {
+        self.queue(stream, "fill", &uses, |driver, stream| {
             while at < end {
-                let words = (self.fill_border(at, end) - at) / 4;
+                let words = (owner.fill_border(at, end) - at) / 4;
                 if at.is_multiple_of(4) && words > 0 {
                     // SAFETY: these words are inside the pinned range.
                     unsafe { driver.fill_words(stream, at, words, word) }?;
@@ -126,8 +155,9 @@ impl<D: Driver> Transfer for Checked<D> {
         if from.0.abs_diff(to.0) < bytes {
             return Err(refused("copy"));
         }
-        // SAFETY: both ranges are pinned device memory of ours.
-        unsafe { self.queue_copy(stream, "copy", (Direction::OnDevice, from.0, to.0, bytes)) }
+        let uses = [Use::Device(from, bytes), Use::Device(to, bytes)];
+        // SAFETY: both ranges are pinned device memory that this device may use.
+        unsafe { self.queue_copy(stream, "copy", (Direction::OnDevice, from.0, to.0, bytes), uses) }
     }
 
     fn read(&self, stream: StreamHandle, from: Address, to: &mut [u8]) -> Result<()> {
@@ -155,13 +185,16 @@ impl<D: Driver> HostMemory for Checked<D> {
         }
         // SAFETY: the call takes no handle.
         let base = self.relaxed(|driver| unsafe { driver.allocate_host(bytes) })?;
-        Ok(HostHandle(self.host_buffers.insert(HostBuffer { base, bytes })))
+        let buffer = HostBuffer { base, bytes, kept_for_good: AtomicBool::new(false) };
+        Ok(HostHandle(self.host_buffers.insert(buffer)))
     }
 
     fn free_host(&self, buffer: HostHandle) -> Result<()> {
         self.host_buffers.destroy(buffer.0, "free_host", |buffer| {
-            // SAFETY: no other call has the buffer, and the driver waits for queued copies.
-            self.relaxed(|driver| unsafe { driver.free_host(buffer.base) })
+            let Some(base) = buffer.to_free() else { return Ok(()) };
+            // SAFETY: no other call has the buffer, the driver waits for queued copies, and a graph
+            // that uses it is not launched again.
+            self.relaxed(|driver| unsafe { driver.free_host(base) })
         })
     }
 
@@ -175,8 +208,9 @@ impl<D: Driver> HostMemory for Checked<D> {
     ) -> Result<()> {
         let (host, _buffer) = self.host_range(to, offset, bytes, "save")?;
         let _pinned = self.pin(from, bytes, "save")?;
+        let uses = [Use::Device(from, bytes), Use::Host(to)];
         // SAFETY: both ranges are checked, and freeing the buffer waits for the copy.
-        unsafe { self.queue_copy(stream, "save", (Direction::ToHost, from.0, host, bytes)) }
+        unsafe { self.queue_copy(stream, "save", (Direction::ToHost, from.0, host, bytes), uses) }
     }
 
     fn restore(
@@ -189,7 +223,10 @@ impl<D: Driver> HostMemory for Checked<D> {
     ) -> Result<()> {
         let (host, _buffer) = self.host_range(from, offset, bytes, "restore")?;
         let _pinned = self.pin(to, bytes, "restore")?;
+        let uses = [Use::Host(from), Use::Device(to, bytes)];
         // SAFETY: both ranges are checked, and freeing the buffer waits for the copy.
-        unsafe { self.queue_copy(stream, "restore", (Direction::ToDevice, host, to.0, bytes)) }
+        unsafe {
+            self.queue_copy(stream, "restore", (Direction::ToDevice, host, to.0, bytes), uses)
+        }
     }
 }

@@ -5,7 +5,8 @@ use crate::table::new_handle;
 use crate::{Driver, lock};
 use pagequilt::Address;
 use pagequilt::hal::{
-    DeviceSet, ErrorKind, OsHandle, PageFlags, PageHandle, Result, Sharing, VirtualMemory,
+    DeviceSet, DriverError, ErrorKind, OsHandle, PageFlags, PageHandle, Result, Sharing,
+    VirtualMemory,
 };
 
 impl<D: Driver> Checked<D> {
@@ -76,10 +77,40 @@ impl<D: Driver> VirtualMemory for Checked<D> {
             .inspect_err(|_| lock(&self.ledger).add_area(at.0, bytes, kind))
     }
 
+    fn can_reserve_at(&self) -> bool {
+        self.properties.address_hints
+    }
+
+    fn reserve_at(&self, at: Address, bytes: u64) -> Result<()> {
+        require(self.properties.address_hints, "reserve_at")?;
+        self.check_granular(at.0, "reserve_at")?;
+        self.check_granular(bytes, "reserve_at")?;
+        let taken = DriverError::new(ErrorKind::OutOfMemory, "reserve_at", 0);
+        at.0.checked_add(bytes).ok_or(taken)?;
+        // SAFETY: the only range freed is the one just reserved.
+        self.relaxed(|driver| unsafe {
+            let base = driver.reserve_near(at.0, bytes).map_err(|error| {
+                reclassify(error, ErrorKind::InvalidArgument, ErrorKind::OutOfMemory)
+            })?;
+            if base == at.0 { Ok(()) } else { driver.unreserve(base, bytes).and(Err(taken)) }
+        })?;
+        lock(&self.ledger).add_area(at.0, bytes, AreaKind::Reservation { base: at.0, bytes });
+        Ok(())
+    }
+
+    /// The first call tries a page out. If the device is too full for that, the next does.
+    fn offered_page_flags(&self) -> PageFlags {
+        if let Some(&known) = self.offered_page_flags.get() {
+            return known;
+        }
+        let found = self.find_working_page_flags();
+        found.map_or(PageFlags::empty(), |found| *self.offered_page_flags.get_or_init(|| found))
+    }
+
     fn create_page(&self, bytes: u64, flags: PageFlags) -> Result<PageHandle> {
         self.check_granular(bytes, "create_page")?;
+        require(self.claimed_page_flags().contains(flags), "create_page")?;
         self.check_size(bytes, "create_page")?;
-        require(self.properties.sharing || !flags.contains(PageFlags::EXPORTABLE), "create_page")?;
         // SAFETY: the call takes no handle.
         let raw = self.direct(|driver| unsafe { driver.create_page(bytes, flags) })?;
         self.note_taken(bytes);
@@ -138,6 +169,19 @@ impl<D: Driver> VirtualMemory for Checked<D> {
     }
 }
 
+/// # Safety
+///
+/// The caller owns the descriptor.
+unsafe fn hand_over(descriptor: i32) -> OsHandle {
+    #[cfg(unix)]
+    // SAFETY: the caller owns it.
+    return crate::descriptor::hand_over(unsafe {
+        std::os::fd::FromRawFd::from_raw_fd(descriptor)
+    });
+    #[cfg(not(unix))]
+    OsHandle(descriptor)
+}
+
 impl<D: Driver> Sharing for Checked<D> {
     fn export_page(&self, page: PageHandle) -> Result<OsHandle> {
         let exportable =
@@ -146,7 +190,8 @@ impl<D: Driver> Sharing for Checked<D> {
         // SAFETY: the pin keeps the page.
         let result = self.relaxed(|driver| unsafe { driver.export_page(raw) });
         lock(&self.ledger).unpin_page(page.0);
-        result.map(OsHandle)
+        // SAFETY: the driver has just opened the descriptor for us.
+        result.map(|descriptor| unsafe { hand_over(descriptor) })
     }
 
     fn import_page(&self, descriptor: OsHandle, bytes: u64) -> Result<PageHandle> {
