@@ -3,20 +3,24 @@ use crate::driver::Cuda;
 use crate::library::{self, cu};
 use cudarc::driver::sys::{CUresult, CUstream};
 use cudarc::driver::{CudaContext, CudaStream};
+use pagequilt::Address;
 use pagequilt::hal::{self, DriverError, ErrorKind, StreamHandle};
-use pagequilt_hal_support::{Checked, Driver, OpenError, check_ordinal};
+use pagequilt_hal_support::{Checked, Driver, Family, OpenError, check_ordinal};
 use std::ops::Deref;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 /// `CU_STREAM_PER_THREAD`, which names a different stream on each thread.
 const PER_THREAD_STREAM: usize = 2;
 
+static FAMILY: LazyLock<Arc<Family<Cuda>>> = LazyLock::new(Arc::default);
+
 /// One NVIDIA GPU, as a [`Device`](hal::Device).
 ///
 /// Calls come from any thread, and leave its current context as it was. Dropping the value frees
-/// all that it handed out.
+/// all that it handed out. Its streams can wait for another GPU's fences, and use that GPU's pages
+/// once it has been granted access.
 #[derive(Debug)]
-pub struct CudaDevice(Checked<Cuda>);
+pub struct CudaDevice(Arc<Checked<Cuda>>);
 
 impl CudaDevice {
     /// How many devices the driver has. With a driver and no GPU, that is 0.
@@ -86,8 +90,8 @@ impl CudaDevice {
         let count = Self::count()?;
         let ordinal = check_ordinal("CUDA", driver.context().ordinal(), count)?;
         let properties = driver.properties(ordinal, count)?;
-        // SAFETY: the properties were just read from this driver.
-        Ok(Self(unsafe { Checked::new(driver, properties) }))
+        // SAFETY: the properties were just read from this driver, and a process has one CUDA.
+        Ok(Self(unsafe { FAMILY.open(driver, properties) }))
     }
 
     /// The product's name.
@@ -117,19 +121,30 @@ impl CudaDevice {
         self.0.driver().context()
     }
 
+    /// Whether all of a range is memory of some GPU, whoever allocated it. Pinned and managed
+    /// memory, which the host can also reach, is not. It may be asked during a capture.
+    pub fn is_device_memory(&self, at: Address, bytes: u64) -> hal::Result<bool> {
+        Ok(self.0.may_use(at, bytes) || self.0.driver().is_device_memory(at.0, bytes)?)
+    }
+
     /// Gives a handle to one of the program's streams, and keeps the stream until the handle and
-    /// its fences are released.
+    /// its fences are released. No device fence is recorded while it is capturing.
     ///
     /// Refuses a stream of another context, and the per-thread default stream.
     pub fn adopt_stream(&self, stream: Arc<CudaStream>) -> hal::Result<StreamHandle> {
+        let stream = self.check_stream(stream)?;
+        // SAFETY: the stream is this context's and the same on every thread, and the `Arc` keeps it.
+        Ok(unsafe { self.0.insert_lasting_stream(stream) })
+    }
+
+    fn check_stream(&self, stream: Arc<CudaStream>) -> hal::Result<Contained<Arc<CudaStream>>> {
         let stream = Contained::new(stream);
         if stream.context().cu_ctx() != self.context().cu_ctx()
             || stream.cu_stream().addr() == PER_THREAD_STREAM
         {
             return Err(DriverError::new(ErrorKind::InvalidArgument, "adopt_stream", 0));
         }
-        // SAFETY: the stream is this context's and the same on every thread, and the `Arc` keeps it.
-        Ok(unsafe { self.0.insert_stream(stream) })
+        Ok(stream)
     }
 
     /// Gives a handle to a raw stream, which may be the null or legacy default stream. Refuses the
@@ -141,7 +156,31 @@ impl CudaDevice {
     /// [`cudarc_stream`](Self::cudarc_stream) made from it, is used for anything but its release.
     pub unsafe fn adopt_raw_stream(&self, stream: CUstream) -> hal::Result<StreamHandle> {
         // SAFETY: the caller vouches for the stream, and a borrowed one is never destroyed.
+        unsafe {
+            let stream = self.check_stream(self.context().wrap_borrowed_stream(stream))?;
+            Ok(self.0.insert_stream(stream))
+        }
+    }
+
+    /// [`adopt_raw_stream`](Self::adopt_raw_stream) for a stream that may be touched at any time.
+    /// No device fence is recorded while it is capturing, and another GPU can adopt it.
+    ///
+    /// # Safety
+    ///
+    /// As for `adopt_raw_stream`, and the stream lives until the handle, and each that another GPU
+    /// makes from it, is released or its device is dropped.
+    pub unsafe fn adopt_lasting_raw_stream(&self, stream: CUstream) -> hal::Result<StreamHandle> {
+        // SAFETY: the caller vouches for the stream, and a borrowed one is never destroyed.
         self.adopt_stream(unsafe { self.context().wrap_borrowed_stream(stream) })
+    }
+
+    /// Gives a handle here to another GPU's stream, so that an allocator can register it and record
+    /// its use of a block. It takes fences and waits, but no work. A synchronisation of this device
+    /// then waits for that stream too.
+    ///
+    /// Refuses a handle from [`adopt_raw_stream`](Self::adopt_raw_stream).
+    pub fn adopt_peer_stream(&self, stream: StreamHandle) -> hal::Result<StreamHandle> {
+        self.0.adopt_peer_stream(stream)
     }
 
     /// The stream behind a handle, for launches and copies through cudarc.
@@ -161,6 +200,6 @@ impl Deref for CudaDevice {
     // Inlined, it would have every caller's crate compile the whole HAL again.
     #[inline(never)]
     fn deref(&self) -> &Self::Target {
-        &self.0
+        &*self.0
     }
 }

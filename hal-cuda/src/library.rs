@@ -1,7 +1,8 @@
 //! Finds the driver before cudarc does, since cudarc panics on a missing library or symbol.
 
+use cudarc::driver::sys::{CUcontext, CUevent};
 use libloading::Library;
-use pagequilt_hal_support::OpenError;
+use pagequilt_hal_support::{OpenError, load_first};
 use std::sync::OnceLock;
 
 /// In the order in which cudarc tries them.
@@ -17,6 +18,7 @@ const SYMBOLS: &str = "cuInit cuDriverGetVersion cuGetErrorName cuGetErrorString
     cuMemGetInfo_v2 cuMemGetAllocationGranularity cuMemAddressReserve cuMemAddressFree \
     cuMemCreate cuMemRelease cuMemMap cuMemSetAccess cuMemUnmap \
     cuMemExportToShareableHandle cuMemImportFromShareableHandle \
+    cuPointerGetAttribute cuMemGetAddressRange_v2 \
     cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost \
     cuMemPoolCreate cuMemPoolDestroy cuMemPoolSetAttribute cuMemPoolGetAttribute cuMemPoolTrimTo \
     cuMemAllocFromPoolAsync cuMemFreeAsync \
@@ -54,15 +56,29 @@ pub(crate) const fn is_probed(name: &str) -> bool {
 
 /// Succeeds if no call that this crate makes can panic in cudarc's loader.
 pub(crate) fn probe() -> Result<(), OpenError> {
+    library().map(drop)
+}
+
+fn library() -> Result<&'static Library, OpenError> {
     static DRIVER: OnceLock<Result<Library, OpenError>> = OnceLock::new();
-    DRIVER.get_or_init(|| load(NAMES)).as_ref().map(drop).map_err(Clone::clone)
+    DRIVER.get_or_init(|| load(NAMES)).as_ref().map_err(Clone::clone)
+}
+
+pub(crate) type RecordContextEvent = unsafe extern "C" fn(CUcontext, CUevent) -> i32;
+
+/// `cuCtxRecordEvent`, from CUDA 12.5. It is looked up here, since the driver may be newer than the
+/// bindings that cudarc was built with, or older.
+pub(crate) fn record_context_event() -> Option<RecordContextEvent> {
+    // SAFETY: that is the function's type, and the library stays loaded.
+    unsafe { library().ok()?.get("cuCtxRecordEvent") }.ok().map(|function| *function)
 }
 
 fn load(names: &[&str]) -> Result<Library, OpenError> {
-    // SAFETY: this is the library that cudarc loads; its initialisers have no preconditions.
-    let open = |name: &str| unsafe { Library::new(name) }.map(|it| check_symbols(it, name));
-    let found = names[1..].iter().fold(open(names[0]), |found, name| found.or_else(|_| open(name)));
-    found.map_err(|error| OpenError::no_library(names.join(" or "), &error))?
+    load_first(names, |name| {
+        // SAFETY: this is the library that cudarc loads; its initialisers have no preconditions.
+        let library = unsafe { Library::new(name) };
+        check_symbols(library.map_err(|error| OpenError::no_library(name, &error))?, name)
+    })
 }
 
 fn check_symbols(library: Library, name: &str) -> Result<Library, OpenError> {
@@ -81,7 +97,7 @@ mod tests {
     #[test]
     fn a_missing_library_is_named() {
         let error = load(&["libpagequilt-absent.so"]).unwrap_err();
-        assert!(matches!(error, OpenError::NoLibrary { .. }));
+        assert!(matches!(error, OpenError::NoLibrary { .. }) && error.is_absence());
         assert!(error.to_string().starts_with("cannot load libpagequilt-absent.so: "), "{error}");
     }
 

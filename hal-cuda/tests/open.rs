@@ -12,7 +12,20 @@ fn a_device_that_is_not_there_is_a_named_error() {
         Ok(count) => assert_eq!(error, OpenError::NoDevice { vendor: "CUDA", ordinal: 64, count }),
         Err(no_driver) => {
             assert_eq!(error, no_driver);
-            assert!(error.to_string().contains("cu"), "{error}");
+            let message = error.to_string();
+            let names_its_cause = match error {
+                OpenError::NoLibrary { library, cause } => {
+                    ["libcuda.so", "nvcuda.dll"].iter().any(|name| library.starts_with(name))
+                        && !cause.is_empty()
+                        && message == format!("cannot load {library}: {cause}")
+                }
+                OpenError::MissingSymbol { symbol, .. } => message.contains(symbol),
+                OpenError::Driver(failed) => {
+                    failed.code() != 0 && ["cuInit", "cuDeviceGetCount"].contains(&failed.call())
+                }
+                _ => false,
+            };
+            assert!(names_its_cause, "{message}");
         }
     }
 }

@@ -1,21 +1,31 @@
 use crate::driver::{Hip, Stream};
 use crate::library::{Loaded, Runtime};
-use pagequilt::hal::{self, DriverError, ErrorKind, StreamHandle};
-use pagequilt_hal_support::{Checked, Driver, OpenError, check_ordinal};
+use crate::release_test::release_returns_memory;
+use pagequilt::hal::{self, DriverError, ErrorKind, Quirks, StreamHandle};
+use pagequilt_hal_support::{Checked, Driver, Family, OpenError, check_ordinal};
+use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ops::Deref;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 /// `hipStreamPerThread`, which names a different stream on each thread.
 const PER_THREAD_STREAM: usize = 2;
 
+/// The devices of each HIP library that the process has loaded.
+fn family_of(runtime: &Runtime) -> Arc<Family<Hip>> {
+    static FAMILIES: Mutex<BTreeMap<usize, Arc<Family<Hip>>>> = Mutex::new(BTreeMap::new());
+    let mut families = FAMILIES.lock().unwrap_or_else(PoisonError::into_inner);
+    families.entry(runtime.identity()).or_default().clone()
+}
+
 /// One AMD GPU, as a [`Device`](hal::Device).
 ///
 /// Calls come from any thread, and leave its current device as it was. Dropping the value frees all
-/// that it handed out.
+/// that it handed out. Its streams can wait for another GPU's fences, and use that GPU's pages once
+/// it has been granted access.
 #[derive(Debug)]
-pub struct HipDevice(Checked<Hip>);
+pub struct HipDevice(Arc<Checked<Hip>>);
 
 impl HipDevice {
     /// How many devices the runtime has. With ROCm and no GPU, that is 0.
@@ -29,6 +39,8 @@ impl HipDevice {
     }
 
     /// Opens a device. HIP has one context a device, which the rest of the program shares.
+    ///
+    /// From ROCm 7.2 this maps and unmaps a page to test the driver, which may wait for queued work.
     ///
     /// # Errors
     ///
@@ -49,10 +61,16 @@ impl HipDevice {
 
     fn new(runtime: Arc<Runtime>, ordinal: usize) -> Result<Self, OpenError> {
         let count = runtime.device_count()?;
-        let driver = Hip::new(runtime, check_ordinal("HIP", ordinal, count)?);
-        let properties = driver.properties(count)?;
-        // SAFETY: the properties were just read from this driver.
-        Ok(Self(unsafe { Checked::new(driver, properties) }))
+        let ordinal = check_ordinal("HIP", ordinal, count)?;
+        let driver = || Hip::new(runtime.clone(), ordinal);
+        let mut properties = driver().properties(count)?;
+        if properties.quirks.contains(Quirks::RELEASE_NEEDS_UNRESERVE) {
+            // SAFETY: the properties were just read from this driver.
+            let trial = unsafe { Checked::new(driver(), properties.clone()) };
+            properties.quirks.set(Quirks::RELEASE_NEEDS_UNRESERVE, !release_returns_memory(&trial));
+        }
+        // SAFETY: as above, and a family is of one library.
+        Ok(Self(unsafe { family_of(&runtime).open(driver(), properties) }))
     }
 
     /// The product's name.
@@ -85,11 +103,32 @@ impl HipDevice {
     /// The stream belongs to this device, and is alive whenever the handle is used for anything
     /// but its release. Its fences may outlive it.
     pub unsafe fn adopt_raw_stream(&self, stream: *mut c_void) -> hal::Result<StreamHandle> {
-        if stream.addr() == PER_THREAD_STREAM {
-            return Err(DriverError::new(ErrorKind::InvalidArgument, "adopt_stream", 0));
-        }
         // SAFETY: the caller vouches for the stream, and it is the same on every thread.
-        Ok(unsafe { self.0.insert_stream(Stream::borrowed(stream)) })
+        Ok(unsafe { self.0.insert_stream(borrow(stream)?) })
+    }
+
+    /// [`adopt_raw_stream`](Self::adopt_raw_stream) for a stream that may be touched at any time,
+    /// so that another GPU can adopt it.
+    ///
+    /// # Safety
+    ///
+    /// As for `adopt_raw_stream`, and the stream lives until the handle, and each that another GPU
+    /// makes from it, is released or its device is dropped.
+    pub unsafe fn adopt_lasting_raw_stream(
+        &self,
+        stream: *mut c_void,
+    ) -> hal::Result<StreamHandle> {
+        // SAFETY: the caller vouches for the stream, and it is the same on every thread.
+        Ok(unsafe { self.0.insert_lasting_stream(borrow(stream)?) })
+    }
+
+    /// Gives a handle here to another GPU's stream, so that an allocator can register it and record
+    /// its use of a block. It takes fences and waits, but no work. A synchronisation of this device
+    /// then waits for that stream too.
+    ///
+    /// Refuses a handle from [`adopt_raw_stream`](Self::adopt_raw_stream).
+    pub fn adopt_peer_stream(&self, stream: StreamHandle) -> hal::Result<StreamHandle> {
+        self.0.adopt_peer_stream(stream)
     }
 
     /// The `hipStream_t` behind a handle, valid until the handle is released.
@@ -98,12 +137,19 @@ impl HipDevice {
     }
 }
 
+fn borrow(stream: *mut c_void) -> hal::Result<Stream> {
+    if stream.addr() == PER_THREAD_STREAM {
+        return Err(DriverError::new(ErrorKind::InvalidArgument, "adopt_stream", 0));
+    }
+    Ok(Stream::borrowed(stream))
+}
+
 impl Deref for HipDevice {
     type Target = dyn hal::Device + Send + Sync;
 
     // Inlined, it would have every caller's crate compile the whole HAL again.
     #[inline(never)]
     fn deref(&self) -> &Self::Target {
-        &self.0
+        &*self.0
     }
 }

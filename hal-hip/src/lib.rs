@@ -1,8 +1,8 @@
 //! pagequilt's device traits for AMD GPUs, over HIP. It has not run on AMD hardware.
 //!
-//! It builds anywhere, and loads the HIP runtime of ROCm 6 or 7 when a device is first asked for:
-//! the one that the process already has, else from `$ROCM_PATH/lib`, the system's library path or
-//! `/opt/rocm/lib`. The `link` feature links the runtime through `hip-sys` instead.
+//! It builds anywhere, and loads the HIP runtime of ROCm 6 or later when a device is first asked
+//! for: the one that the process already has, else from `$ROCM_PATH/lib`, the system's library path,
+//! `/opt/rocm/lib` or pip's packages. The `link` feature links it through `hip-sys` instead.
 //!
 //! ```
 //! use pagequilt_hal_hip::HipDevice;
@@ -18,6 +18,8 @@ mod compiler;
 mod device;
 mod driver;
 mod library;
+mod pip;
+mod release_test;
 mod version;
 
 pub use device::HipDevice;

@@ -5,10 +5,11 @@ use crate::api::types::{
     hipError_t, hipErrorContextIsDestroyed, hipErrorNoDevice, hipErrorNotReady,
 };
 use crate::compiler::Compiler;
+use crate::pip;
 use crate::version::Version;
 use libloading::Library;
 use pagequilt::hal::{self, DriverError, ErrorKind};
-use pagequilt_hal_support::{OpenError, status};
+use pagequilt_hal_support::{OpenError, load_first, status};
 use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -37,26 +38,26 @@ impl Loaded {
     /// Loads one of ROCm's libraries. A file that is there and does not load is an error: the
     /// user should hear of that, and not silently get another installation.
     pub(crate) fn find(stem: &str) -> Result<Self, OpenError> {
-        let names = SUFFIXES.map(|suffix| PathBuf::from(format!("{stem}.{suffix}")));
+        let names = SUFFIXES.map(|suffix| format!("{stem}.{suffix}"));
         let under = |root: &Path| {
             names.iter().map(|name| root.join("lib").join(name)).find(|path| path.exists())
         };
         // SAFETY: a library of this name, where ROCm keeps it, is ROCm's.
-        let open = |path: &PathBuf| unsafe { Self::open(path) };
+        let open = |path: &Path| unsafe { Self::open(path) };
 
         // PyTorch brings its own ROCm, and a second runtime would not know its streams.
-        if let Some(library) = names.iter().find_map(|name| Self::already_loaded(name)) {
+        if let Some(library) = names.iter().find_map(|name| Self::already_loaded(name.as_ref())) {
             return Ok(library);
         }
         let rocm_path = std::env::var_os("ROCM_PATH").filter(|root| !root.is_empty());
         if let Some(path) = rocm_path.and_then(|root| under(root.as_ref())) {
             return open(&path);
         }
-        let [newest, older, unversioned] = &names;
-        open(newest)
-            .or_else(|_| open(older))
-            .or_else(|_| open(unversioned))
-            .or_else(|error| under("/opt/rocm".as_ref()).map_or(Err(error), |path| open(&path)))
+        let on_library_path = names.each_ref().map(String::as_str);
+        load_first(&on_library_path, |name| open(name.as_ref())).or_else(|error| {
+            let mut roots = std::iter::once("/opt/rocm".into()).chain(pip::roots());
+            roots.find_map(|root| under(&root)).map_or(Err(error), |path| open(&path))
+        })
     }
 
     #[cfg(target_os = "linux")]
@@ -153,6 +154,11 @@ impl Runtime {
             return Err(DriverError::new(ErrorKind::InvalidArgument, call, code.cast_signed()));
         }
         status(call, code.cast_signed())
+    }
+
+    /// The same for all values that have loaded one library, which is never unloaded.
+    pub(crate) fn identity(&self) -> usize {
+        self.api.hipGetDevice as usize
     }
 
     pub(crate) fn device_count(&self) -> hal::Result<usize> {

@@ -1,4 +1,4 @@
-//! What differs between ROCm's releases. docs/amd.md has the sources.
+//! What differs between ROCm's releases.
 
 use pagequilt::hal::Quirks;
 
@@ -27,6 +27,20 @@ impl Version {
         self >= Self::of(6, 2)
     }
 
+    /// Older releases may not align a reservation, and could then not make it again in its place.
+    pub(crate) fn takes_address_hints(self) -> bool {
+        self >= Self::of(6, 2)
+    }
+
+    pub(crate) fn knows_rdma(self) -> bool {
+        self >= Self::of(7, 13)
+    }
+
+    /// One descriptor a page. No later release is known to be free of it.
+    pub(crate) fn exportable_pages_leak(self) -> bool {
+        self >= Self::of(7, 14)
+    }
+
     /// Earlier releases take a pointer to the descriptor, and the wrong form can crash.
     pub(crate) fn imports_by_value(self) -> bool {
         self >= Self::of(7, 1)
@@ -40,8 +54,9 @@ impl Version {
     pub(crate) fn quirks(self) -> Quirks {
         let mut quirks = Quirks::UNRELIABLE_MAP | Quirks::MAP_STALLS;
         quirks.set(Quirks::RELEASE_LEAKS, (Self::of(6, 4)..Self::ROCM_6_4_1).contains(&self));
-        // No later release is known to be free of it, and the quirk is the safe assumption.
+        // The bug is in a library that has no version here, so only a test can rule it out.
         quirks.set(Quirks::RELEASE_NEEDS_UNRESERVE, self >= Self::of(7, 2));
+        quirks.set(Quirks::UNMAP_SYNCHRONIZES, self >= Self::of(7, 14));
         quirks
     }
 }

@@ -12,7 +12,9 @@ fn open_in(library: &str) -> OpenError {
 
 #[test]
 fn a_missing_library_is_named() {
-    let message = open_in("/absent/libamdhip64.so").to_string();
+    let error = open_in("/absent/libamdhip64.so");
+    let message = error.to_string();
+    assert!(error.is_absence(), "{message}");
     assert!(message.starts_with("cannot load /absent/libamdhip64.so: "), "{message}");
 }
 

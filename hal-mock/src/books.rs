@@ -95,9 +95,15 @@ impl MockDevice {
 
     /// Whether the address is in one of this device's mappings or allocations.
     pub fn owns(&self, at: Address) -> bool {
+        self.extent_around(at).is_some()
+    }
+
+    /// The start and size of this device's mapping or allocation that holds the address.
+    pub fn extent_around(&self, at: Address) -> Option<(Address, u64)> {
         let world = self.world();
-        let before = world.mappings.range(..=at.0).next_back();
-        before.is_some_and(|(start, found)| found.owner == self.index && at.0 - start < found.bytes)
+        let (&start, found) = world.mappings.range(..=at.0).next_back()?;
+        let holds = found.owner == self.index && at.0 - start < found.bytes;
+        holds.then_some((Address(start), found.bytes))
     }
 
     /// The flags with which a page was created, or `None` once it is released. An import has none.

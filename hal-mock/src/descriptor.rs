@@ -22,11 +22,11 @@ fn process_prefix() -> String {
 
 #[cfg(target_os = "linux")]
 pub(crate) fn open(token: Token) -> io::Result<OsHandle> {
+    use pagequilt_hal_support::descriptor::hand_over;
     use rustix::fs::{MemfdFlags, memfd_create};
-    use std::os::fd::IntoRawFd;
 
     let name = format!("{}{}-{}", process_prefix(), token.world, token.export);
-    Ok(OsHandle(memfd_create(name, MemfdFlags::CLOEXEC)?.into_raw_fd()))
+    Ok(hand_over(memfd_create(name, MemfdFlags::CLOEXEC)?))
 }
 
 #[cfg(not(target_os = "linux"))]

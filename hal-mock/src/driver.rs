@@ -105,15 +105,31 @@ impl Driver<'_> {
         }
     }
 
-    pub(crate) fn stream(&mut self, stream: StreamHandle) -> Result<Slot> {
+    /// A stream of this device, or an adopted one of a peer.
+    pub(crate) fn any_stream(&mut self, stream: StreamHandle) -> Result<Slot> {
         self.context().streams.get(&stream.0).copied().ok_or_else(|| self.unknown(stream))
+    }
+
+    /// A stream on which this device can queue work.
+    pub(crate) fn stream(&mut self, stream: StreamHandle) -> Result<Slot> {
+        let slot = self.any_stream(stream)?;
+        if self.world.streams[slot].owner != self.me {
+            let detail = format_args!("{stream:?} is another GPU's, and takes no work from here");
+            return Err(self.refuse(ViolationKind::BadArgument, detail));
+        }
+        Ok(slot)
     }
 
     /// The stream, for a call that cannot be captured.
     pub(crate) fn uncaptured_stream(&mut self, stream: StreamHandle) -> Result<Slot> {
         let slot = self.stream(stream)?;
-        self.break_captures([slot])?;
-        Ok(slot)
+        self.break_captures([slot]).map(|()| slot)
+    }
+
+    /// The same for a fence or a wait, which a peer's stream takes too.
+    pub(crate) fn any_uncaptured_stream(&mut self, stream: StreamHandle) -> Result<Slot> {
+        let slot = self.any_stream(stream)?;
+        self.break_captures([slot]).map(|()| slot)
     }
 
     /// For a call that may wait for the whole device.

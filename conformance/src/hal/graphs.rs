@@ -10,6 +10,7 @@ cases! { "graphs":
     a_replay_uses_the_page_that_is_mapped_then,
     other_calls_leave_a_capture_intact,
     a_broken_capture_fails_and_ends(misuse),
+    a_graph_whose_memory_is_gone_is_not_launched(misuse),
     unknown_graphs_are_refused(misuse),
 }
 
@@ -108,6 +109,20 @@ fn a_broken_capture_fails_and_ends(rig: &Rig) -> Step {
     ensure!(!rig.streams().is_capturing(stream)?, "the stream is still capturing");
     transfer.fill(stream, at, BYTES, WORD)?;
     rig.expect_fill(stream, at, BYTES, WORD)
+}
+
+fn a_graph_whose_memory_is_gone_is_not_launched(rig: &Rig) -> Step {
+    let (graphs, host, stream) = (rig.graphs()?, rig.host_memory()?, rig.stream()?);
+    let (at, buffer) = (rig.buffer(BYTES)?, rig.hold(host.allocate_host(BYTES), Held::Host)?);
+    let saves = rig.capture(stream, || Ok(host.save(stream, at, buffer, 0, BYTES)?))?;
+    rig.give_back(Held::Host(buffer))?;
+    refused(graphs.launch(saves, stream))?;
+    if rig.device.plain_memory().is_some() {
+        let fills = capture_fill(rig, stream, at)?;
+        rig.give_back(Held::Plain(at, BYTES))?;
+        refused(graphs.launch(fills, stream))?;
+    }
+    Ok(())
 }
 
 fn unknown_graphs_are_refused(rig: &Rig) -> Step {

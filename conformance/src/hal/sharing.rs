@@ -3,8 +3,9 @@ use crate::rig::{Held, Rig};
 use crate::step::{OTHER_WORD, Step, Stop, WORD, refused};
 use pagequilt::Address;
 use pagequilt::hal::{OsHandle, PageFlags, PageHandle};
+use pagequilt_hal_support::descriptor::receive;
 use std::fs::File;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 
 cases! { "sharing":
     an_import_is_the_same_memory,
@@ -12,22 +13,24 @@ cases! { "sharing":
     only_exportable_pages_and_their_descriptors_are_taken(misuse),
 }
 
+/// An exported descriptor. It is ours to close only if the HAL proved that it gave it up.
+type Descriptor = (OsHandle, Option<OwnedFd>);
+
 /// A mapped page, and a descriptor for it.
-fn exported(rig: &Rig, size: u64) -> Step<(Address, PageHandle, OwnedFd)> {
+fn exported(rig: &Rig, size: u64) -> Step<(Address, PageHandle, Descriptor)> {
     let (sharing, memory) = (rig.sharing()?, rig.virtual_memory()?);
     let page = rig.hold(memory.create_page(size, PageFlags::EXPORTABLE), Held::Page)?;
     let at = rig.place(rig.reserve(size)?, size, page)?;
-    let OsHandle(raw) = sharing.export_page(page)?;
+    let descriptor @ (OsHandle(raw), _) = receive(|| sharing.export_page(page), |&it| it)?;
     ensure!(raw >= 0, "the descriptor is {raw}");
-    // SAFETY: `export_page` opens a new descriptor, which its caller owns.
-    Ok((at, page, unsafe { OwnedFd::from_raw_fd(raw) }))
+    Ok((at, page, descriptor))
 }
 
 /// Imports through a duplicate, as another process would, and closes that once access is granted.
-fn imported(rig: &Rig, size: u64, descriptor: OwnedFd) -> Step<Address> {
-    let received = descriptor.try_clone().map_err(Stop::fail)?;
-    drop(descriptor);
-    let page = rig.sharing()?.import_page(OsHandle(received.as_raw_fd()), size);
+fn imported(rig: &Rig, size: u64, (handle, owned): Descriptor) -> Step<Address> {
+    let duplicate = owned.map(|original| original.try_clone()).transpose().map_err(Stop::fail)?;
+    let received = duplicate.as_ref().map_or(handle, |it| OsHandle(it.as_raw_fd()));
+    let page = rig.sharing()?.import_page(received, size);
     let page = rig.hold(page, Held::Page)?;
     rig.place(rig.reserve(size)?, size, page)
 }

@@ -46,12 +46,13 @@ fn reservations_are_aligned_and_apart(rig: &Rig) -> Step {
 fn freed_addresses_can_be_reserved_again(rig: &Rig) -> Step {
     let (memory, stream, size) = (rig.virtual_memory()?, rig.stream()?, rig.granule()?);
     skip_if(!memory.can_reserve_at(), "addresses cannot be chosen")?;
+    let bytes = 512 * size;
     for _ in 0..3 {
-        let base = rig.reserve(2 * size)?;
-        rig.give_back(Held::Reservation(base, 2 * size))?;
-        match memory.reserve_at(base, 2 * size) {
+        let base = rig.reserve(bytes)?;
+        rig.give_back(Held::Reservation(base, bytes))?;
+        match memory.reserve_at(base, bytes) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => continue,
-            result => rig.hold(result, |()| Held::Reservation(base, 2 * size))?,
+            result => rig.hold(result, |()| Held::Reservation(base, bytes))?,
         }
         let at = rig.place(past(base, size), size, rig.page(size)?)?;
         rig.transfer()?.fill(stream, at, size, WORD)?;

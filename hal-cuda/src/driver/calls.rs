@@ -2,8 +2,8 @@ use super::{Cuda, DESCRIPTOR, location};
 use crate::context::{Contained, RelaxedCapture, RestoreContext, from_cudarc};
 use crate::library::cu;
 use cudarc::driver::{CudaStream, sys};
-use pagequilt::hal::{DeviceSet, PageFlags, Result};
-use pagequilt_hal_support::{CallMode, Direction, Driver, Raw, is_ready};
+use pagequilt::hal::{DeviceSet, DriverError, ErrorKind, PageFlags, Result};
+use pagequilt_hal_support::{CallMode, Direction, Driver, Raw, is_capturing, is_ready, status};
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -12,6 +12,16 @@ use std::sync::Arc;
 const PTX: &str = concat!(include_str!("../kernels.ptx"), "\0");
 
 type Stream = Contained<Arc<CudaStream>>;
+
+/// # Safety
+///
+/// The stream is alive, and a context is current.
+unsafe fn captures(stream: sys::CUstream) -> Result<bool> {
+    let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let mut status = none;
+    // SAFETY: the caller vouches for the stream, and the driver writes one status.
+    is_capturing(unsafe { cu!(cuStreamIsCapturing(stream, &mut status)) }.map(|()| status != none))
+}
 
 // SAFETY: each function is the driver call of the same meaning. Its arguments are the caller's,
 // which the trait's contract covers, and pointers to locals of the types that the driver writes.
@@ -45,6 +55,11 @@ unsafe impl Driver for Cuda {
     unsafe fn reserve(&self, bytes: u64, alignment: u64) -> Result<u64> {
         let mut base = 0;
         cu!(cuMemAddressReserve(&mut base, bytes as usize, alignment as usize, 0, 0)).map(|()| base)
+    }
+
+    unsafe fn reserve_near(&self, hint: u64, bytes: u64) -> Result<u64> {
+        let mut base = 0;
+        cu!(cuMemAddressReserve(&mut base, bytes as usize, 0, hint, 0)).map(|()| base)
     }
 
     unsafe fn unreserve(&self, base: u64, bytes: u64) -> Result<()> {
@@ -156,9 +171,7 @@ unsafe impl Driver for Cuda {
     }
 
     unsafe fn is_capturing(&self, stream: &Stream) -> Result<bool> {
-        let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        let mut status = none;
-        cu!(cuStreamIsCapturing(stream.cu_stream(), &mut status)).map(|()| status != none)
+        captures(stream.cu_stream())
     }
 
     unsafe fn is_idle(&self, stream: &Stream) -> Result<bool> {
@@ -180,6 +193,17 @@ unsafe impl Driver for Cuda {
 
     unsafe fn record_event(&self, event: Raw, stream: &Stream) -> Result<()> {
         cu!(cuEventRecord(event.as_ptr(), stream.cu_stream()))
+    }
+
+    unsafe fn record_device_event(&self, event: Raw) -> Result<()> {
+        const CALL: &str = "cuCtxRecordEvent";
+        let absent = DriverError::new(ErrorKind::Unsupported, CALL, 0);
+        let record = self.record_context_event.ok_or(absent)?;
+        // The null stream shows a capture on any blocking stream, even one that nobody told us of.
+        if captures(null_mut())? {
+            return Err(DriverError::new(ErrorKind::Capture, CALL, 0));
+        }
+        status(CALL, record(self.context.cu_ctx(), event.as_ptr()))
     }
 
     unsafe fn events_are_hidden(&self, _: &Stream) -> bool {

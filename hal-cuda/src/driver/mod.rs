@@ -1,9 +1,10 @@
 //! The CUDA driver's calls, and what they need to be told of a device.
 
 mod calls;
+mod pointers;
 
 use crate::context::{Contained, from_cudarc};
-use crate::library::cu;
+use crate::library::{self, RecordContextEvent, cu};
 use cudarc::driver::sys::{
     CUdevice_attribute as Attribute, CUmemAllocationGranularity_flags as Granularity,
     CUmemAllocationHandleType as HandleType, CUmemAllocationProp, CUmemAllocationType,
@@ -20,11 +21,16 @@ use std::sync::Arc;
 pub(crate) struct Cuda {
     _first_stream: Option<Contained<Arc<CudaStream>>>,
     context: Contained<Arc<CudaContext>>,
+    record_context_event: Option<RecordContextEvent>,
 }
 
 impl Cuda {
     pub(crate) fn new(context: Arc<CudaContext>, first_stream: Option<Arc<CudaStream>>) -> Self {
-        Self { _first_stream: first_stream.map(Contained::new), context: Contained::new(context) }
+        Self {
+            _first_stream: first_stream.map(Contained::new),
+            context: Contained::new(context),
+            record_context_event: library::record_context_event(),
+        }
     }
 
     pub(crate) fn context(&self) -> &Arc<CudaContext> {
@@ -44,6 +50,11 @@ impl Cuda {
         properties.device_count = device_count;
         properties.granularity = granularity;
         properties.sharing = granularity.is_some() && descriptors > 0;
+        let rdma = Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+        properties.rdma = granularity.is_some() && attribute(rdma)? > 0;
+        properties.address_hints = granularity.is_some();
+        properties.device_events = self.record_context_event.is_some();
+        properties.integrated = attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? > 0;
         properties.ordered_memory = context.has_async_alloc();
         // System-wide atomics came with compute capability 6.0.
         properties.kernels =
@@ -68,13 +79,15 @@ impl Cuda {
 
     fn page_properties(&self, flags: PageFlags) -> CUmemAllocationProp {
         let exportable = flags.contains(PageFlags::EXPORTABLE);
-        CUmemAllocationProp {
+        let mut properties = CUmemAllocationProp {
             type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
             requestedHandleTypes: if exportable { DESCRIPTOR } else { NO_HANDLE },
             location: self.location(),
             // SAFETY: zero is valid, and the default, for every field.
             ..unsafe { zeroed() }
-        }
+        };
+        properties.allocFlags.gpuDirectRDMACapable = flags.contains(PageFlags::RDMA).into();
+        properties
     }
 }
 

@@ -33,6 +33,9 @@ macro_rules! enums {
 enums! {
     hipError_t { hipErrorNoDevice = 100, hipErrorNotReady = 600, hipErrorContextIsDestroyed = 709 }
     hipDeviceAttribute_t {
+        hipDeviceAttributeIntegrated = 16,
+        hipDeviceAttributeComputeCapabilityMajor = 23,
+        hipDeviceAttributeComputeCapabilityMinor = 61,
         hipDeviceAttributeMemoryPoolsSupported = 88,
         hipDeviceAttributeVirtualMemoryManagementSupported = 89,
         hipDeviceAttributeWallClockRate = 10_017
@@ -54,6 +57,9 @@ enums! {
     hipStreamCaptureStatus { hipStreamCaptureStatusNone = 0 }
 }
 
+/// From HIP 7.13, so hip-sys cannot check it.
+pub(crate) const hipDeviceAttributeGPUDirectRDMAWithHipVMMSupported: hipDeviceAttribute_t = 94;
+
 pub(crate) const hipEventDisableTiming: c_uint = 2;
 pub(crate) const hipHostMallocMapped: c_uint = 2;
 pub(crate) const hipStreamNonBlocking: c_uint = 1;
@@ -70,8 +76,17 @@ pub(crate) struct hipMemAllocationProp {
     pub(crate) requestedHandleType: hipMemAllocationHandleType,
     pub(crate) location: hipMemLocation,
     pub(crate) win32HandleMetaData: *mut c_void,
-    /// Four bytes of flags, and the padding after them, which is zeroed too.
-    pub(crate) allocFlags: u64,
+    pub(crate) allocFlags: AllocationFlags,
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct AllocationFlags {
+    pub(crate) compressionType: u8,
+    pub(crate) gpuDirectRDMACapable: u8,
+    pub(crate) usage: u16,
+    /// Named, so that it is zeroed too.
+    pub(crate) padding: u32,
 }
 
 #[repr(C)]

@@ -2,7 +2,7 @@ use super::{Hip, Kind, Restore, Stream, location};
 use crate::api::types::*;
 use crate::library::hip;
 use pagequilt::hal::{DeviceSet, DriverError, ErrorKind, PageFlags, Result};
-use pagequilt_hal_support::{CallMode, Direction, Driver, Raw, is_ready};
+use pagequilt_hal_support::{CallMode, Direction, Driver, Raw, is_capturing, is_ready};
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 
@@ -50,6 +50,11 @@ unsafe impl Driver for Hip {
         let (bytes, alignment) = (bytes as usize, alignment as usize);
         receive(|at| hip!(self.runtime, hipMemAddressReserve(at, bytes, alignment, null_mut(), 0)))
             .map(|at| at.0)
+    }
+
+    unsafe fn reserve_near(&self, hint: u64, bytes: u64) -> Result<u64> {
+        let (bytes, hint) = (bytes as usize, pointer(hint));
+        receive(|at| hip!(self.runtime, hipMemAddressReserve(at, bytes, 0, hint, 0))).map(|at| at.0)
     }
 
     unsafe fn unreserve(&self, base: u64, bytes: u64) -> Result<()> {
@@ -163,8 +168,8 @@ unsafe impl Driver for Hip {
 
     unsafe fn is_capturing(&self, stream: &Stream) -> Result<bool> {
         let mut status = hipStreamCaptureStatusNone;
-        hip!(self.runtime, hipStreamIsCapturing(stream.raw(), &mut status))?;
-        Ok(status != hipStreamCaptureStatusNone)
+        let query = hip!(self.runtime, hipStreamIsCapturing(stream.raw(), &mut status));
+        is_capturing(query.map(|()| status != hipStreamCaptureStatusNone))
     }
 
     unsafe fn is_idle(&self, stream: &Stream) -> Result<bool> {

@@ -5,7 +5,7 @@ mod calls;
 use crate::api::types::*;
 use crate::library::{Runtime, hip};
 use pagequilt::MIB;
-use pagequilt::hal::{PageFlags, Result};
+use pagequilt::hal::{PageFlags, Quirks, Result};
 use pagequilt_hal_support::{CallMode, Driver, Properties, Raw};
 use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
@@ -13,6 +13,9 @@ use std::sync::{Arc, OnceLock};
 
 /// HIP reports 4 KiB, but gfx1201 needs pages of 2 MiB.
 const LEAST_GRANULARITY: u64 = 2 * MIB;
+/// The architecture, major and minor, of gfx1201 and its smaller sibling. Writes to a fresh mapping
+/// have been lost there from ROCm 7.2.1 to 7.14, and no fix is known.
+const GFX120X: (u32, u32) = (12, 0);
 
 /// One device's HIP calls.
 pub(crate) struct Hip {
@@ -42,8 +45,15 @@ impl Hip {
             let mut properties = Properties::new(name, self.ordinal, total as u64);
             properties.device_count = device_count;
             properties.quirks = runtime.version.quirks();
+            properties.quirks.set(Quirks::MAPPINGS_LOSE_WRITES, self.architecture() == GFX120X);
             properties.granularity = paged.then(|| self.granularity()).transpose()?;
             properties.sharing = paged && runtime.version.has_sharing();
+            properties.exportable_pages_leak = runtime.version.exportable_pages_leak();
+            properties.rdma = paged
+                && runtime.version.knows_rdma()
+                && self.attribute(hipDeviceAttributeGPUDirectRDMAWithHipVMMSupported).is_some();
+            properties.address_hints = paged && runtime.version.takes_address_hints();
+            properties.integrated = self.attribute(hipDeviceAttributeIntegrated).is_some();
             properties.ordered_memory =
                 self.attribute(hipDeviceAttributeMemoryPoolsSupported).is_some();
             properties.kernels = runtime.compiler.is_some();
@@ -59,6 +69,14 @@ impl Hip {
         // SAFETY: HIP writes one integer.
         unsafe { hip!(self.runtime, hipDeviceGetAttribute(&mut value, attribute, device)) }.ok()?;
         value.try_into().ok().filter(|&value| value > 0)
+    }
+
+    fn architecture(&self) -> (u32, u32) {
+        let number = |attribute| self.attribute(attribute).unwrap_or(0);
+        (
+            number(hipDeviceAttributeComputeCapabilityMajor),
+            number(hipDeviceAttributeComputeCapabilityMinor),
+        )
     }
 
     fn granularity(&self) -> Result<u64> {
@@ -78,7 +96,10 @@ impl Hip {
             },
             location: location(self.ordinal),
             win32HandleMetaData: null_mut(),
-            allocFlags: 0,
+            allocFlags: AllocationFlags {
+                gpuDirectRDMACapable: flags.contains(PageFlags::RDMA).into(),
+                ..AllocationFlags::default()
+            },
         }
     }
 }

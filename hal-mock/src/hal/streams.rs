@@ -16,6 +16,26 @@ impl Driver<'_> {
     }
 }
 
+impl MockDevice {
+    /// Gives a handle here to a stream of a [peer](crate::MockBuilder::build_peers), as the real
+    /// HALs do. It takes fences and waits, but no work. A synchronisation of this device, and a
+    /// device fence, cover that stream from then on.
+    pub fn adopt_peer_stream(&self, stream: StreamHandle) -> Result<StreamHandle> {
+        let mut driver = self.enter(Call::CreateStream)?;
+        let world = &*driver.world;
+        let found = world.peers_of(self.index).find_map(|peer| {
+            let slot = *peer.streams.get(&stream.0)?;
+            (!peer.peer_streams.contains(&slot)).then_some(slot)
+        });
+        let slot = found.ok_or_else(|| driver.unknown(stream))?;
+        if driver.context().peer_streams.insert(slot) {
+            // Its slot must never pass to another stream.
+            driver.world.streams[slot].holders += 1;
+        }
+        Ok(driver.world.new_stream_handle_for(self.index, slot))
+    }
+}
+
 impl Streams for MockDevice {
     fn create_stream(&self) -> Result<StreamHandle> {
         let mut driver = self.enter(Call::CreateStream)?;
@@ -26,7 +46,7 @@ impl Streams for MockDevice {
     fn release_stream(&self, stream: StreamHandle) -> Result<()> {
         let mut driver = self.enter_unchecked(Call::ReleaseStream);
         let admitted = driver.admit();
-        let slot = driver.stream(stream)?;
+        let slot = driver.any_stream(stream)?;
         driver.context().streams.remove(&stream.0);
         driver.context().books.streams -= 1;
         let stream = &mut driver.world.streams[slot];
@@ -39,13 +59,13 @@ impl Streams for MockDevice {
 
     fn is_capturing(&self, stream: StreamHandle) -> Result<bool> {
         let mut driver = self.enter(Call::IsCapturing)?;
-        let slot = driver.stream(stream)?;
+        let slot = driver.any_stream(stream)?;
         Ok(driver.world.streams[slot].capture.is_some())
     }
 
     fn is_idle(&self, stream: StreamHandle) -> Result<bool> {
         let mut driver = self.enter(Call::IsIdle)?;
-        let slot = driver.uncaptured_stream(stream)?;
+        let slot = driver.any_uncaptured_stream(stream)?;
         if !driver.world.streams[slot].queue.is_empty() {
             return Ok(false);
         }
@@ -54,7 +74,7 @@ impl Streams for MockDevice {
 
     fn record_fence(&self, stream: StreamHandle) -> Result<FenceHandle> {
         let mut driver = self.enter(Call::RecordFence)?;
-        let slot = driver.uncaptured_stream(stream)?;
+        let slot = driver.any_uncaptured_stream(stream)?;
         let point = driver.world.mark(slot);
         Ok(driver.add_fence([point].into()))
     }
@@ -70,8 +90,9 @@ impl Streams for MockDevice {
 
     fn wait_on_device(&self, stream: StreamHandle, fence: FenceHandle) -> Result<()> {
         let mut driver = self.enter(Call::WaitOnDevice)?;
-        let points = driver.fence(fence)?;
-        let slot = driver.uncaptured_stream(stream)?;
+        let of_a_peer = driver.world.peers_of(self.index).find_map(|it| it.fences.get(&fence.0));
+        let points = of_a_peer.cloned().map_or_else(|| driver.fence(fence), Ok)?;
+        let slot = driver.any_uncaptured_stream(stream)?;
         points.into_iter().for_each(|point| driver.world.enqueue(slot, Effect::Wait(point)));
         Ok(())
     }
@@ -95,7 +116,7 @@ impl Streams for MockDevice {
 
     fn synchronize_stream(&self, stream: StreamHandle) -> Result<()> {
         let mut driver = self.enter(Call::SynchronizeStream)?;
-        let slot = driver.uncaptured_stream(stream)?;
+        let slot = driver.any_uncaptured_stream(stream)?;
         driver.synchronize(slot).map(drop)
     }
 

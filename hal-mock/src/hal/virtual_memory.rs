@@ -102,10 +102,8 @@ impl Driver<'_> {
     }
 
     fn peers(&self) -> DeviceSet {
-        let own = self.world.contexts[self.me].seat;
-        let seats = self.world.contexts.iter().map(|context| context.seat);
-        let peers = seats.filter(|seat| seat.process == own.process && seat.gpu != own.gpu);
-        DeviceSet(peers.fold(0, |set, seat| set | DeviceSet::only(seat.ordinal).0))
+        let peers = self.world.peers_of(self.me);
+        DeviceSet(peers.fold(0, |set, peer| set | DeviceSet::only(peer.seat.ordinal).0))
     }
 
     /// Checks a change of access, and gives the pages of the whole mappings that make up the range.

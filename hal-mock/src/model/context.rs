@@ -18,6 +18,12 @@ pub(crate) struct Seat {
     pub(crate) process: usize,
 }
 
+impl Seat {
+    pub(crate) fn is_peer_of(self, other: Self) -> bool {
+        self.process == other.process && self.gpu != other.gpu
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Context {
     pub(crate) seat: Seat,
@@ -41,6 +47,8 @@ pub(crate) struct Context {
 
     pub(crate) arena: Option<Address>,
     pub(crate) default_stream: Option<Slot>,
+    /// The streams of other GPUs that it has adopted, ever.
+    pub(crate) peer_streams: BTreeSet<Slot>,
     pub(crate) pool: Pool,
     pub(crate) reservations: BTreeMap<u64, Reservation>,
 

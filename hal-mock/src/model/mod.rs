@@ -90,6 +90,12 @@ impl World {
         self.last_handle
     }
 
+    /// The other GPUs of a context's process.
+    pub(crate) fn peers_of(&self, context: usize) -> impl Iterator<Item = &Context> {
+        let own = self.contexts[context].seat;
+        self.contexts.iter().filter(move |other| other.seat.is_peer_of(own))
+    }
+
     pub(crate) fn lose(&mut self, context: usize) {
         self.contexts[context].lost = true;
         self.wake_waiters();

@@ -80,16 +80,22 @@ impl World {
     }
 
     pub(crate) fn new_stream_handle(&mut self, slot: Slot) -> StreamHandle {
+        self.new_stream_handle_for(self.streams[slot].owner, slot)
+    }
+
+    pub(crate) fn new_stream_handle_for(&mut self, context: usize, slot: Slot) -> StreamHandle {
         let handle = self.new_handle();
         self.streams[slot].holders += 1;
-        let context = &mut self.contexts[self.streams[slot].owner];
+        let context = &mut self.contexts[context];
         context.streams.insert(handle, slot);
         context.books.streams += 1;
         StreamHandle(handle)
     }
 
+    /// A context's own streams, and those of peers that it has adopted.
     pub(crate) fn slots_of(&self, owner: usize) -> Vec<Slot> {
-        (0..self.streams.len()).filter(|&slot| self.streams[slot].owner == owner).collect()
+        let own = (0..self.streams.len()).filter(|&slot| self.streams[slot].owner == owner);
+        own.chain(self.contexts[owner].peer_streams.iter().copied()).collect()
     }
 
     /// The stamp that the next operation will get.

@@ -1,6 +1,7 @@
 //! What a test can ask of its copy of the library.
 
 use crate::state::{DRIVER, Driver, driver, gpu, stream, tables};
+use pagequilt::Address;
 use pagequilt::hal::{Device, Streams};
 use pagequilt_hal_mock::{Call, Fault, Violation, ViolationKind};
 use std::ffi::{CStr, c_char};
@@ -66,6 +67,49 @@ pub extern "C" fn stand_in_peak_bytes() -> u64 {
 #[unsafe(no_mangle)]
 pub extern "C" fn stand_in_quirks() -> u32 {
     driver().gpus[0].quirks().bits()
+}
+
+/// The flags of the page at an address of GPU 0, or -1 if there is none.
+#[unsafe(no_mangle)]
+pub extern "C" fn stand_in_page_flags(at: u64) -> i32 {
+    driver().gpus[0].page_flags_at(Address(at)).map_or(-1, |flags| flags.bits().into())
+}
+
+/// How many descriptors GPU 0's driver has leaked.
+#[unsafe(no_mangle)]
+pub extern "C" fn stand_in_leaked_descriptors() -> u64 {
+    driver().gpus[0].leaked_descriptors()
+}
+
+/// How often GPU 0 has unmapped a page.
+#[unsafe(no_mangle)]
+pub extern "C" fn stand_in_unmaps() -> u64 {
+    driver().gpus[0].calls(Call::Unmap)
+}
+
+/// Has another process take all but `bytes` of GPU 0's free memory, after giving back what it had.
+#[unsafe(no_mangle)]
+pub extern "C" fn stand_in_leave_free(bytes: u64) {
+    let gpu = &driver().gpus[0];
+    gpu.return_memory(u64::MAX);
+    gpu.take_memory(gpu.free_bytes().unwrap_or(0).saturating_sub(bytes));
+}
+
+/// Has another process give back this much of GPU 0's memory whenever a page is released.
+#[unsafe(no_mangle)]
+pub extern "C" fn stand_in_return_memory_at_each_release(bytes: u64) {
+    driver().gpus[0].set_hook(move |call| {
+        if call == Call::ReleasePage {
+            driver().gpus[0].return_memory(bytes);
+        }
+    });
+}
+
+/// Starts or ends another thread's taking of each range that GPU 0 unreserves.
+#[unsafe(no_mangle)]
+pub extern "C" fn stand_in_contest_addresses(contest: bool) {
+    let gpu = &driver().gpus[0];
+    if contest { gpu.contest_addresses() } else { gpu.return_addresses() }
 }
 
 /// How many events exist.

@@ -1,15 +1,20 @@
 //! The CUDA functions that HIP has no twin for. A device's primary context is its number plus one.
 
 use crate::device::{hipDeviceCanAccessPeer, hipDeviceGetName, hipDeviceTotalMem};
-use crate::memory::hipMemcpyAsync;
+use crate::memory::{hipMemcpyAsync, pinned};
 use crate::state::*;
+use crate::streams::set_record;
 use crate::virtual_memory::{Access, Properties, hipMemSetAccess};
 use pagequilt::Address;
-use pagequilt::hal::{Device, DeviceSet, VirtualMemory};
+use pagequilt::hal::{Device, DeviceFences, DeviceSet, VirtualMemory};
 use std::cell::Cell;
 use std::ffi::c_char;
 
 const NOT_INITIALIZED: Code = Code(3);
+const NOT_FOUND: Code = Code(500);
+
+const MEMORY_TYPE: u32 = 2;
+const IS_MANAGED: u32 = 8;
 const DEVICE_ORDINAL: u32 = 9;
 
 thread_local! {
@@ -26,6 +31,7 @@ pub(crate) fn in_context(call: impl FnOnce() -> i32) -> Outcome {
 exports! {
     fn cuInit(flags: u32) {
         require(flags == 0, "cuInit with flags")?;
+        outcome(driver().start_failure)?;
         tables().initialized = true;
     }
 
@@ -65,9 +71,11 @@ exports! {
     fn cuDeviceGetAttribute(value: &mut i32, attribute: u32, device: i32) {
         let gpu = gpu_at(device)?;
         *value = match attribute {
+            18 => gpu.is_integrated().into(),
             // The compute capability's major number.
             75 => 9,
-            102 => gpu.virtual_memory().is_some().into(),
+            // Virtual memory, and RDMA on it.
+            102 | 110 => gpu.virtual_memory().is_some().into(),
             103 => gpu.sharing().is_some().into(),
             115 => gpu.ordered_memory().is_some().into(),
             _ => return require(false, "an unknown attribute"),
@@ -106,9 +114,25 @@ exports! {
     }
 
     fn cuPointerGetAttribute(value: &mut i32, attribute: u32, at: u64) {
-        require(attribute == DEVICE_ORDINAL, "an unknown attribute of a pointer")?;
-        let owner = driver().gpus.iter().find(|gpu| gpu.owns(Address(at)));
-        *value = owner.ok_or(INVALID_VALUE)?.ordinal().into();
+        let owner = driver().gpus.iter().find(|gpu| gpu.owns(Address(at))).ok_or(INVALID_VALUE);
+        *value = match attribute {
+            MEMORY_TYPE if pinned(at).is_some() => 1,
+            MEMORY_TYPE => owner.map(|_| 2)?,
+            IS_MANAGED => owner.map(|_| 0)?,
+            DEVICE_ORDINAL => owner?.ordinal().into(),
+            _ => return require(false, "an unknown attribute of a pointer"),
+        };
+    }
+
+    fn cuMemGetAddressRange_v2(base: &mut u64, bytes: &mut u64, at: u64) {
+        let extent = driver().gpus.iter().find_map(|gpu| gpu.extent_around(Address(at)));
+        (Address(*base), *bytes) = extent.ok_or(NOT_FOUND)?;
+    }
+
+    fn cuCtxRecordEvent(context: usize, event: u64) {
+        require(context == CONTEXT.get(), "an event of another context")?;
+        in_context(|| 0)?;
+        set_record(event, gpu().record_device_fence()?, 0)?;
     }
 
     // The handle is the allocation's address. Nothing can open it.

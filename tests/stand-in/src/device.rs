@@ -1,6 +1,7 @@
 use crate::state::*;
 use crate::{kernels, memory};
 use pagequilt::hal::{Device, Probe};
+use pagequilt_hal_mock::Profile;
 use std::mem::replace;
 
 #[unsafe(no_mangle)]
@@ -14,6 +15,7 @@ exports! {
     }
 
     fn hipGetDeviceCount(count: &mut i32) {
+        outcome(driver().start_failure)?;
         *count = driver().gpus.len() as i32;
     }
 
@@ -35,8 +37,13 @@ exports! {
     fn hipDeviceGetAttribute(value: &mut i32, attribute: u32, device: i32) {
         let gpu = gpu_at(device)?;
         *value = match attribute {
+            16 => gpu.is_integrated().into(),
+            // The architecture: gfx1201, or else gfx942.
+            23 => if gpu.profile() == Profile::Gfx1201 { 12 } else { 9 },
+            61 => if gpu.profile() == Profile::Gfx1201 { 0 } else { 4 },
             88 => gpu.ordered_memory().is_some().into(),
             89 => gpu.virtual_memory().is_some().into(),
+            94 if driver().version >= 71_300_000 => gpu.virtual_memory().is_some().into(),
             10_017 => 100_000,
             _ => return require(false, "an unknown attribute"),
         };

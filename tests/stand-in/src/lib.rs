@@ -1,10 +1,12 @@
 //! A `libamdhip64` and `libcuda` whose two GPUs are mock devices, so that the HALs run with no GPU.
 //!
 //! Copy the library to `DIR/lib/libamdhip64.so`, then run a program with `ROCM_PATH=DIR` and
-//! `PAGEQUILT_STAND_IN` set to a release: `6.0`, `6.1`, `6.2`, `6.4.0`, `6.4.1`, `7.0`, `7.1`, `7.2`,
-//! or `consumer` (7.2 with no virtual memory). For CUDA, copy it to `libcuda.so` on the library
-//! path and set `cuda`. If the mock saw a violation, the program prints it and exits with status
-//! 70. Tests can use the functions in [`control`] instead. Queued work runs only when it is waited
+//! `PAGEQUILT_STAND_IN` set to a release of `release.rs`, such as `7.2` or `gfx1201`. For CUDA, copy
+//! it to `libcuda.so` on the library path and set `cuda`. `wsl`, `integrated`, `no-device` and
+//! `broken` are variants of that.
+//!
+//! If the mock saw a violation, the program prints it and exits with status 70.
+//! Tests can use the functions in [`control`] instead. Queued work runs only when it is waited
 //! for, or at once with `PAGEQUILT_STAND_IN_LAG=idle`.
 //!
 //! To the mock's rules it adds the drivers' own: the current device or context, capture modes,
@@ -46,6 +48,7 @@ mod cuda;
 mod device;
 mod kernels;
 mod memory;
+mod release;
 mod state;
 mod streams;
 mod virtual_memory;

@@ -1,7 +1,8 @@
 //! What the driver itself would remember, for the process and for each thread.
 
+use crate::release::Release;
 use pagequilt::hal::{DriverError, ErrorKind, FenceHandle, HostHandle, StreamHandle};
-use pagequilt_hal_mock::{Gate, Lag, MockDevice, Profile};
+use pagequilt_hal_mock::{Gate, Lag, MockDevice};
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -43,6 +44,7 @@ thread_local! {
 
 pub(crate) struct Driver {
     pub(crate) version: i32,
+    pub(crate) start_failure: i32,
     pub(crate) gpus: Vec<MockDevice>,
     tables: Mutex<Tables>,
 }
@@ -55,6 +57,8 @@ pub(crate) struct Tables {
     pub(crate) null_streams: BTreeMap<usize, StreamHandle>,
     /// The mode of each stream's capture, and the thread that began it.
     pub(crate) capturing: BTreeMap<u64, (u32, ThreadId)>,
+    /// The streams that were created as blocking. That shows only in queries of captures.
+    pub(crate) blocking: BTreeSet<u64>,
     pub(crate) gates: BTreeMap<u64, Gate>,
     /// Whether `cuInit` has been called.
     pub(crate) initialized: bool,
@@ -92,25 +96,13 @@ pub(crate) static DRIVER: OnceLock<Driver> = OnceLock::new();
 
 impl Driver {
     pub(crate) fn new(release: &str) -> Self {
-        let (version, profile) = match release {
-            "5.7" => (50_731_921, Profile::Hip61),
-            "6.0" => (60_032_831, Profile::Hip61),
-            "6.1" => (60_140_091, Profile::Hip61),
-            "6.2" => (60_241_133, Profile::Hip62),
-            "6.4.0" => (60_443_482, Profile::Hip640),
-            "6.4.1" => (60_443_483, Profile::Hip62),
-            "7.0" => (70_051_831, Profile::Hip70),
-            "7.1" => (70_125_424, Profile::Hip70),
-            "7.2" => (70_226_015, Profile::Hip72),
-            "cuda" => (70_125_424, Profile::Cuda),
-            "consumer" => (70_226_015, Profile::NoVirtualMemory),
-            _ => panic!("PAGEQUILT_STAND_IN names no release that the stand-in knows: {release:?}"),
-        };
+        let Release { version, gpus, start_failure } = Release::named(release);
         // By default work runs only when it is waited for, so a missing wait shows.
         let idle = std::env::var("PAGEQUILT_STAND_IN_LAG").is_ok_and(|lag| lag == "idle");
         let lag = if idle { Lag::Idle } else { Lag::Manual };
-        let gpus = MockDevice::builder(profile).lag(lag).build_peers(2);
-        Self { version, gpus, tables: Mutex::default() }
+        let gpus = gpus.lag(lag).build_peers(2);
+        gpus.iter().for_each(MockDevice::lose_writes);
+        Self { version, start_failure, gpus, tables: Mutex::default() }
     }
 }
 

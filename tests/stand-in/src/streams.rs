@@ -5,6 +5,8 @@ use crate::state::*;
 use pagequilt::hal::{FenceHandle, GraphHandle, Graphs, StreamHandle, Streams};
 use pagequilt_hal_mock::Profile;
 
+const CAPTURE_IMPLICIT: Code = Code(906);
+
 /// An event's latest record. ROCm follows a pointer from the event to the stream that recorded it.
 fn record(event: u64) -> Outcome<(FenceHandle, u64)> {
     let record = tables().events.get(&event).copied().flatten();
@@ -24,6 +26,12 @@ fn observed(event: u64, call: &str) -> Outcome<FenceHandle> {
     Ok(fence)
 }
 
+fn a_blocking_stream_captures() -> bool {
+    let tables = tables();
+    let here = |raw| tables.blocking.contains(raw) && tables.streams[raw] == DEVICE.get();
+    tables.capturing.keys().any(here)
+}
+
 fn is_rocm() -> bool {
     gpu().profile() != Profile::Cuda
 }
@@ -34,9 +42,14 @@ fn forget(old: Option<Option<(FenceHandle, u64)>>) -> Outcome {
     require(old.is_some(), "an unknown event")
 }
 
+pub(crate) fn set_record(event: u64, fence: FenceHandle, raw: u64) -> Outcome {
+    let old = tables().events.insert(event, Some((fence, raw)));
+    forget(old)
+}
+
 exports! {
     fn hipStreamCreateWithFlags as cuStreamCreate(raw: &mut u64, flags: u32) {
-        require(flags == 1, "a stream that synchronises with the null stream")?;
+        require(flags <= 1, "a stream with unknown flags")?;
         // Numbers 1 and 2 mean default streams.
         *raw = gpu().create_stream()?.0;
         while *raw <= 2 {
@@ -44,6 +57,7 @@ exports! {
             *raw = gpu().create_stream()?.0;
         }
         tables().streams.insert(*raw, DEVICE.get());
+        tables().blocking.extend((flags == 0).then_some(*raw));
     }
 
     fn hipStreamDestroy as cuStreamDestroy_v2(raw: u64) {
@@ -56,6 +70,9 @@ exports! {
     }
 
     fn hipStreamIsCapturing as cuStreamIsCapturing(raw: u64, status: &mut u32) {
+        if is_null_stream(raw) && a_blocking_stream_captures() {
+            return Err(CAPTURE_IMPLICIT);
+        }
         *status = gpu().is_capturing(stream(raw))?.into();
     }
 
@@ -87,9 +104,7 @@ exports! {
     }
 
     fn hipEventRecord as cuEventRecord(event: u64, raw: u64) {
-        let fence = gpu().record_fence(stream(raw))?;
-        let old = tables().events.insert(event, Some((fence, raw)));
-        forget(old)?;
+        set_record(event, gpu().record_fence(stream(raw))?, raw)?;
     }
 
     fn hipEventQuery as cuEventQuery(event: u64) {

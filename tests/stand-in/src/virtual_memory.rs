@@ -24,6 +24,15 @@ impl Properties {
     }
 }
 
+/// `hipMemAllocationProp`.
+#[repr(C)]
+pub(crate) struct PageProperties {
+    common: Properties,
+    windows_metadata: u64,
+    compression: u8,
+    rdma: u8,
+}
+
 #[repr(C)]
 pub(crate) struct Access {
     location_kind: u32,
@@ -54,8 +63,13 @@ exports! {
     }
 
     fn hipMemAddressReserve as cuMemAddressReserve(at: &mut u64, bytes: u64, _alignment: u64, hint: u64, flags: u64) {
-        require(hint == 0 && flags == 0, "hipMemAddressReserve with a hint or flags")?;
         let (offset, extra) = skew()?;
+        require(flags == 0 && (hint == 0 || offset == 0), "a reservation with flags, or a stray hint")?;
+        // A hint that cannot be followed is ignored.
+        if hint != 0 && pages()?.reserve_at(Address(hint), bytes).is_ok() {
+            *at = hint;
+            return Ok(());
+        }
         *at = pages()?.reserve(bytes.checked_add(extra).ok_or(OUT_OF_MEMORY)?)?.0 + offset;
     }
 
@@ -64,11 +78,12 @@ exports! {
         pages()?.unreserve(Address(at - offset), bytes + extra)?;
     }
 
-    fn hipMemCreate as cuMemCreate(page: &mut u64, bytes: u64, properties: &Properties, flags: u64) {
-        properties.check()?;
+    fn hipMemCreate as cuMemCreate(page: &mut u64, bytes: u64, properties: &PageProperties, flags: u64) {
+        properties.common.check()?;
         require(flags == 0, "hipMemCreate with flags")?;
         let mut wanted = PageFlags::empty();
-        wanted.set(PageFlags::EXPORTABLE, properties.handle_type == POSIX_DESCRIPTOR);
+        wanted.set(PageFlags::EXPORTABLE, properties.common.handle_type == POSIX_DESCRIPTOR);
+        wanted.set(PageFlags::RDMA, properties.rdma != 0);
         *page = pages()?.create_page(bytes, wanted)?.0;
         tables().page_bytes.insert(*page, bytes);
     }

@@ -11,7 +11,6 @@ fn skipped_on(release: &str) -> Vec<&'static str> {
             Outcome::Passed => {}
             // HIP has no fence for the whole device.
             Outcome::Skipped(why) if why == "no DeviceFences" => {}
-            Outcome::Skipped(why) if why == "addresses cannot be chosen" => {}
             Outcome::Skipped(_) => skipped.push(case.name()),
             Outcome::Failed(why) => panic!("{} on {release}: {why}", case.name()),
         }
@@ -40,4 +39,9 @@ fn lesser_releases_and_cards_pass_what_they_can_run() {
     for release in ["6.0", "6.1", "6.4.0", "consumer"] {
         assert!(!skipped_on(release).is_empty(), "{release} claims what it lacks");
     }
+}
+
+#[test]
+fn rocm_7_14_passes_every_case() {
+    assert_eq!(skipped_on("7.14"), [""; 0]);
 }

@@ -2,9 +2,11 @@
 
 use crate::rocm::{PAGE, Rocm, mapped};
 use pagequilt::GIB;
-use pagequilt::hal::{Device, DeviceSet, ErrorKind, PageFlags};
+use pagequilt::hal::{Device, DeviceSet, ErrorKind, PageFlags, Quirks};
 use pagequilt_hal_hip::OpenError;
 use std::os::fd::{FromRawFd, OwnedFd};
+
+const SINCE_7_2: [&str; 6] = ["7.2", "7.2-patched", "gfx1201", "7.13", "7.14", "7.18"];
 
 #[test]
 fn capabilities_follow_the_release_and_the_card() {
@@ -28,9 +30,48 @@ fn an_old_release_and_a_missing_device_are_named() {
 
 #[test]
 fn each_release_reports_the_quirks_that_it_has() {
-    for release in ["6.1", "6.2", "6.4.0", "6.4.1", "7.0", "7.1", "7.2"] {
+    for release in ["6.1", "6.2", "6.4.0", "6.4.1", "7.0", "7.1"].into_iter().chain(SINCE_7_2) {
         let rocm = Rocm::new(release);
         assert_eq!(rocm.open(0).quirks().bits(), rocm.ask::<u32>("stand_in_quirks"), "{release}");
+        assert_eq!(rocm.faults(), 0, "{release}");
+    }
+}
+
+#[test]
+fn the_leak_of_7_2_is_assumed_where_a_full_device_cannot_show_that_it_is_gone() {
+    let rocm = Rocm::new("7.2-patched");
+    rocm.call::<u64, ()>("stand_in_leave_free", PAGE);
+    assert!(rocm.open(0).quirks().contains(Quirks::RELEASE_NEEDS_UNRESERVE));
+    assert_eq!(rocm.faults(), 0);
+}
+
+#[test]
+fn another_process_freeing_memory_does_not_hide_the_leak_of_7_2() {
+    for freed in [8 * PAGE, 16 * PAGE, GIB] {
+        let rocm = Rocm::new("7.2");
+        rocm.call::<u64, ()>("stand_in_leave_free", GIB);
+        rocm.call::<u64, ()>("stand_in_return_memory_at_each_release", freed);
+        assert!(rocm.open(0).quirks().contains(Quirks::RELEASE_NEEDS_UNRESERVE), "{freed}");
+    }
+}
+
+#[test]
+fn rdma_is_offered_from_7_13_and_exportable_pages_until_they_leak() {
+    for (release, offered) in [
+        ("6.1", PageFlags::empty()),
+        ("7.2", PageFlags::EXPORTABLE),
+        ("7.13", PageFlags::all()),
+        ("7.14", PageFlags::RDMA),
+        ("7.18", PageFlags::RDMA),
+    ] {
+        let rocm = Rocm::new(release);
+        let device = rocm.open(0);
+        assert_eq!(device.virtual_memory().unwrap().offered_page_flags(), offered, "{release}");
+        let (at, _) = mapped(&device, 1, offered);
+        assert_eq!(rocm.call::<u64, i32>("stand_in_page_flags", at.0), offered.bits().into());
+        assert_eq!(rocm.ask::<u64>("stand_in_leaked_descriptors"), 0, "{release}");
+        drop(device);
+        assert_eq!(rocm.faults(), 0, "{release}");
     }
 }
 

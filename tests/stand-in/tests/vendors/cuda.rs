@@ -1,8 +1,8 @@
 //! Living beside a program's own contexts and streams.
 
 use crate::with_drivers;
-use pagequilt::MIB;
-use pagequilt::hal::{Device, ErrorKind};
+use pagequilt::hal::{Device, DeviceSet, ErrorKind, PageFlags};
+use pagequilt::{Address, MIB};
 use pagequilt_hal_cuda::CudaDevice;
 use pagequilt_hal_cuda::cudarc::driver::{CudaContext, result::ctx};
 use std::sync::Arc;
@@ -65,5 +65,38 @@ fn the_first_stream_can_be_created_during_a_strangers_capture() {
         stranger.graphs().unwrap().begin_capture(capturing).unwrap();
         device.streams().create_stream().unwrap();
         stranger.graphs().unwrap().end_capture(capturing).unwrap();
+    });
+}
+
+#[test]
+fn device_memory_is_told_from_the_hosts_and_from_nothing_even_during_a_capture() {
+    with_drivers(|| {
+        let (device, stranger) = (CudaDevice::open(0).unwrap(), CudaDevice::open(0).unwrap());
+        let (memory, graphs) = (stranger.virtual_memory().unwrap(), stranger.graphs().unwrap());
+        let plain = stranger.plain_memory().unwrap().allocate(MIB).unwrap();
+        let size = memory.granularity();
+        let paged = memory.reserve(3 * size).unwrap();
+        for at in [paged, Address(paged.0 + size)] {
+            memory.map(at, size, memory.create_page(size, PageFlags::empty()).unwrap()).unwrap();
+            memory.grant_access(at, size, DeviceSet::only(0)).unwrap();
+        }
+        let on_the_stack = [0u8; 64];
+        let stream = stranger.streams().create_stream().unwrap();
+        graphs.begin_capture(stream).unwrap();
+        for (at, bytes, expected) in [
+            (plain.0, MIB, true),
+            (paged.0 + 1, 2 * size - 1, true),
+            (paged.0 + 1, 2 * size, false),
+            (on_the_stack.as_ptr().addr() as u64, 64, false),
+            (4096, 1, false),
+            (plain.0, u64::MAX, false),
+        ] {
+            assert_eq!(
+                device.is_device_memory(Address(at), bytes),
+                Ok(expected),
+                "{at:#x}+{bytes}"
+            );
+        }
+        graphs.end_capture(stream).unwrap();
     });
 }

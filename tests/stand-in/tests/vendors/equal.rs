@@ -62,9 +62,11 @@ macro_rules! tests_of {
             fn passes_every_conformance_case() {
                 with_drivers(|| {
                     let suite = Suite::new(Arc::new($device::open(0).unwrap()));
-                    let lacks = ["no DeviceFences", "addresses cannot be chosen"];
-                    let mut fine = lacks.map(|why| Outcome::Skipped(why.into())).to_vec();
-                    fine.push(Outcome::Passed);
+                    let mut fine = vec![Outcome::Passed];
+                    // HIP has no fence for the whole device, and the allocator does without.
+                    if stringify!($vendor) == "hip" {
+                        fine.push(Outcome::Skipped("no DeviceFences".into()));
+                    }
                     let failures = suite.run_all().filter(|(_, it)| !fine.contains(it));
                     let failures: Vec<_> = failures.map(|(case, it)| (case.name(), it)).collect();
                     assert!(failures.is_empty(), "{failures:#?}");
