@@ -1,43 +1,35 @@
-"""Installing and launching, beside stand-ins for PyTorch and CuPy that hold only what is read."""
+"""Installing and compiling, beside a stand-in for PyTorch that holds only what is read."""
 
 import os
-import subprocess
+import stat
 import sys
-import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-CUPY = """
-    import os, types
-    SEEN_AT_IMPORT = os.environ.get("SET_BY_SCRIPT")
-    allocators = []
-    cuda = types.SimpleNamespace(set_allocator=allocators.append)
+CUDA_HEADERS = {
+    "nvidia/cu13/include/cuda_runtime_api.h": "",
+    "nvidia/cu13/include/crt/host_defines.h": "",
+}
+# Its output holds its arguments. It is slow enough for other ranks to arrive meanwhile.
+COMPILER = """
+    import pathlib, sys, time
+    print(file=open("compilations", "a"))
+    time.sleep(0.3)
+    pathlib.Path(sys.argv[-1]).write_text(" ".join(sys.argv))
 """
+COMPILE = "import torch, pagequilt._compile as c; print(c.backend_path(torch), end='')"
 
 
-def torch(release="2.11.0", cuda="13.0", initialised=False):
+def torch(release="2.11.0", cuda="13.0", hip=None, initialised=False):
     return f"""
         from types import SimpleNamespace
         __version__ = {release!r}
-        version = SimpleNamespace(cuda={cuda!r}, git_version="0")
+        version = SimpleNamespace(cuda={cuda!r}, hip={hip!r}, git_version="0")
         cuda = SimpleNamespace(is_initialized=lambda: {initialised})
         compiled_with_cxx11_abi = lambda: True
     """
-
-
-@pytest.fixture
-def python(tmp_path):
-    def run(*arguments, files=None, **variables):
-        for name, text in (files or {}).items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(textwrap.dedent(text))
-        environment = os.environ | {"PAGEQUILT_CACHE_DIR": str(tmp_path / "cache")} | variables
-        command = [sys.executable, *arguments]
-        return subprocess.run(
-            command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False
-        )
-
-    return run
 
 
 def test_importing_imports_neither_library(python):
@@ -63,82 +55,88 @@ def test_importing_everything_hides_neither_library(python):
     ],
 )
 def test_what_stops_an_install_is_named(python, source, variables, words):
-    files = {
-        "torch/__init__.py": source,
-        "nvidia/cu13/include/cuda_runtime_api.h": "",
-        "nvidia/cu13/include/crt/host_defines.h": "",
-    }
+    files = {"torch/__init__.py": source} | CUDA_HEADERS
     done = python("-c", "import pagequilt; pagequilt.torch.install()", files=files, **variables)
     assert done.returncode == 1
     assert words in done.stderr.partition("pagequilt.Error: ")[2]
 
 
-def test_a_script_runs_as_it_would_alone(python):
-    script = """
-        import os, sys, beside
-        os.environ["SET_BY_SCRIPT"] = "first"
-        import cupy
-        print(__name__, sys.argv, cupy.SEEN_AT_IMPORT, cupy.allocators[0].__module__)
-        sys.exit(3)
-    """
-    files = {"job/main.py": script, "job/beside.py": "", "job/cupy.py": CUPY}
-    done = python("-m", "pagequilt", "job/main.py", "--help", files=files)
-    assert done.stdout == "__main__ ['job/main.py', '--help'] first pagequilt.cupy\n"
-    assert done.returncode == 3
+@pytest.fixture
+def compile_backend(python):
+    python("-V", files={"torch/__init__.py": torch(), "cxx.py": COMPILER} | CUDA_HEADERS)
+    return lambda **options: python("-c", COMPILE, CXX=f"{sys.executable} cxx.py", **options)
 
 
-@pytest.mark.parametrize("program", [["job/main.py"], ["job"], ["-m", "job.main"]], ids=" ".join)
-def test_a_program_finds_itself_as_it_would_alone_even_at_its_exit(python, program):
-    script = """
-        import atexit, pickle, sys
-        class Model: pass
-        print(__file__, __package__, sys.argv, sys.path[0])
-        atexit.register(lambda: print(pickle.dumps(Model())))
-    """
-    alone = python(*program, "x", files={"job/main.py": script, "job/__main__.py": script})
-    launched = python("-m", "pagequilt", *program, "x")
-    assert "Model" in alone.stdout
-    assert (launched.stdout, launched.stderr) == (alone.stdout, "")
+@pytest.fixture
+def homeless(tmp_path):
+    """Variables under which the home folder cannot be written, even by root."""
+    (tmp_path / "tmp").mkdir()
+    unset = dict.fromkeys(["PAGEQUILT_CACHE_DIR", "XDG_CACHE_HOME"])
+    return unset | {"HOME": tmp_path / "cxx.py", "TMPDIR": tmp_path / "tmp"}
 
 
-def test_a_module_runs_too(python):
-    files = {
-        "job.py": "import cupy, sys; print(len(cupy.allocators), sys.argv[1:])",
-        "cupy.py": CUPY,
-    }
-    assert python("-m", "pagequilt", "-m", "job", "x", files=files).stdout == "1 ['x']\n"
+@pytest.mark.parametrize(("release", "standard"), [("2.13.1", 17), ("2.14.0a0+git1", 20)])
+def test_the_release_chooses_the_standard(compile_backend, release, standard):
+    done = compile_backend(files={"torch/__init__.py": torch(release)})
+    assert f"-std=c++{standard} " in Path(done.stdout).read_text()
 
 
-def test_spawned_children_get_pagequilt_too(python):
-    script = """
-        import multiprocessing, cupy
-        def report(): print(len(cupy.allocators))
-        if __name__ == "__main__":
-            multiprocessing.get_context("spawn").Process(target=report).start()
-    """
-    done = python("-m", "pagequilt", "main.py", files={"main.py": script, "cupy.py": CUPY})
-    assert done.stdout == "1\n"
+@pytest.mark.parametrize("root", ["_rocm_sdk_core", "chosen", "triton/backends/amd"])
+def test_a_rocm_build_gets_hips_headers_and_library(compile_backend, tmp_path, root):
+    if root.startswith("triton") and Path("/opt/rocm").exists():
+        pytest.skip("this machine's ROCm comes first")
+    source = torch(cuda=None, hip="7.1.25424-4179531dcd")
+    files = {"torch/__init__.py": source, f"{root}/include/hip/hip_runtime_api.h": ""}
+    command = Path(compile_backend(files=files, ROCM_PATH=tmp_path / "chosen").stdout).read_text()
+    for part in (f"{root}/include ", "-DUSE_ROCM ", "-DROCM_VERSION=70100 ", "lib/libc10_hip.so "):
+        assert part in command
+    assert "libc10_cuda" not in command
 
 
-def test_a_spawned_child_can_return_an_object_of_the_scripts_own_class(python):
-    script = """
-        import multiprocessing
-        class Result: pass
-        def send(pipe): pipe.send(Result())
-        if __name__ == "__main__":
-            here, there = multiprocessing.Pipe()
-            multiprocessing.get_context("spawn").Process(target=send, args=[there]).start()
-            there.close()
-            print(isinstance(here.recv(), Result))
-    """
-    assert python("-m", "pagequilt", "main.py", files={"main.py": script}).stdout == "True\n"
+@pytest.mark.parametrize("has_home", [True, False])
+def test_ranks_that_start_together_compile_once(compile_backend, homeless, tmp_path, has_home):
+    variables = homeless | ({"HOME": tmp_path} if has_home else {})
+    with ThreadPoolExecutor(4) as ranks:
+        (path,) = set(ranks.map(lambda _: compile_backend(**variables).stdout, range(4)))
+    expected = ".cache/pagequilt" if has_home else f"tmp/pagequilt-{os.geteuid()}"
+    assert Path(path).parent == tmp_path / expected
+    assert (tmp_path / "compilations").read_text() == "\n"
 
 
+def test_a_cached_backend_needs_no_compiler_and_no_writing(python, compile_backend):
+    path = Path(compile_backend().stdout)
+    path.with_suffix(".lock").unlink()
+    assert python("-c", COMPILE, CXX="no-such-compiler").stdout == str(path)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_other_flags_make_another_backend(compile_backend):
+    plain, flagged = compile_backend(), compile_backend(PAGEQUILT_CXXFLAGS="-DCHOSEN")
+    assert ["-DCHOSEN" in Path(each.stdout).read_text() for each in (plain, flagged)] == [0, 1]
+
+
+@pytest.mark.parametrize("flaw", ["open to all", "a link"])
+def test_no_code_is_taken_from_a_folder_that_others_could_write(compile_backend, homeless, flaw):
+    folder = Path(compile_backend(**homeless).stdout).parent
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    if flaw == "a link":
+        folder.symlink_to(folder.rename(folder.with_name("elsewhere")))
+    else:
+        folder.chmod(0o777)
+    assert "not this user's alone" in compile_backend(**homeless).stderr
+
+
+@pytest.mark.parametrize("enabled", [None, "1"])
 @pytest.mark.parametrize(
-    ("arguments", "words"),
-    [((), "usage:"), (("absent.py",), "no script"), (("-m", "absent"), "no module")],
+    ("source", "lines"),
+    [
+        ("raise ImportError('absent')", ["PyTorch   FAILED. ImportError: absent"]),
+        (torch(release="2.1.0"), ["PyTorch   2.1.0 for CUDA 13.0", "backend   FAILED. Error: "]),
+    ],
 )
-def test_a_bad_command_line_is_explained(python, arguments, words):
-    done = python("-m", "pagequilt", *arguments)
-    assert done.returncode != 0
-    assert words in done.stderr
+def test_the_doctor_says_what_is_missing(python, source, lines, enabled):
+    files, variables = {"torch/__init__.py": source}, {"PAGEQUILT_ENABLE": enabled, "CXX": "absent"}
+    done = python("-m", "pagequilt", "--doctor", files=files, **variables)
+    assert (done.returncode, done.stderr) == (1, "")
+    for line in [*lines, "compiler  FAILED. ", "pagequilt does not work here."]:
+        assert f"\n{line}" in done.stdout

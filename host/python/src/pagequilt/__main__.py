@@ -1,7 +1,8 @@
-"""Runs a Python program with pagequilt under PyTorch and CuPy."""
+"""Runs a Python program, and each Python that it starts, with pagequilt under PyTorch and CuPy."""
 
 import builtins
 import importlib.util
+import os
 import pkgutil
 import runpy
 import sys
@@ -10,12 +11,29 @@ from types import ModuleType
 from typing import Any
 
 from pagequilt import __version__
-from pagequilt._launch import arm
+from pagequilt._library import PACKAGE
 
 _USAGE = f"""usage: python -m pagequilt SCRIPT [ARGUMENT ...]
        python -m pagequilt -m MODULE [ARGUMENT ...]
+       python -m pagequilt -c CODE [ARGUMENT ...]
+       python -m pagequilt --doctor [CHECK ...]
 
-{__doc__} Settings come from PAGEQUILT_CONF."""
+{__doc__}
+Settings come from PAGEQUILT_CONF. PAGEQUILT_ENABLE=1 does the same for an unchanged command.
+--doctor says what it finds on this machine, and tries pagequilt on its GPU."""
+
+
+def _arm() -> None:
+    """Reaches this process, and through the environment all that it starts."""
+    os.environ["PAGEQUILT_ENABLE"] = "1"
+    children, inherited = str(PACKAGE / "_children"), os.environ.get("PYTHONPATH")
+    others = inherited.split(os.pathsep) if inherited else []
+    if others[:1] != [children]:
+        os.environ["PYTHONPATH"] = os.pathsep.join([children, *others])
+    # Only now, since it reads the variable as it is imported.
+    import _pagequilt_startup
+
+    _pagequilt_startup.arm()
 
 
 def _new_main() -> ModuleType:
@@ -26,7 +44,7 @@ def _new_main() -> ModuleType:
     """
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
-    # A spawned child's name for it, which multiprocessing gave to this module as it was imported.
+    # A spawned child's name for it, which multiprocessing may already have given to this module.
     sys.modules["__mp_main__"] = main
     return main
 
@@ -36,6 +54,12 @@ def _run_module(name: str, *, sets_argv: bool) -> None:
     _new_main()
     private: Any = runpy
     private._run_module_as_main(name, sets_argv)
+
+
+def _run_code(text: str) -> None:
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = ""
+    exec(compile(text, "<string>", "exec", dont_inherit=True), vars(_new_main()))
 
 
 def _run_script(path: Path) -> None:
@@ -63,17 +87,25 @@ def _main(arguments: list[str]) -> None:
             print(_USAGE)
         case ["--version"]:
             print(f"pagequilt {__version__}")
+        case ["--doctor", *checks]:
+            from pagequilt._doctor import examine
+
+            sys.exit(examine(checks))
+        case ["-c", text, *rest]:
+            sys.argv = ["-c", *rest]
+            _arm()
+            _run_code(text)
         case ["-m", module, *_]:
             if not importlib.util.find_spec(module.partition(".")[0]):
                 sys.exit(f"pagequilt: there is no module {module}")
             sys.argv = arguments[1:]
-            arm()
+            _arm()
             _run_module(module, sets_argv=True)
         case [script, *_] if not script.startswith("-"):
             if not Path(script).exists():
                 sys.exit(f"pagequilt: there is no script {script}")
             sys.argv = arguments
-            arm()
+            _arm()
             _run_script(Path(script).absolute())
         case _:
             print(_USAGE, file=sys.stderr)
