@@ -7,7 +7,7 @@ Each release becomes FOLDER/RELEASE, some 15 MB. With that on PYTHONPATH, `impor
 release's version and no more, which is all that `pagequilt._compile` reads.
 
 PyPI has no ROCm build. Its headers are made as PyTorch's own build makes them, by the release's
-`torch.utils.hipify`, and HIP's come from Triton. There is no `libc10_hip.so` to link.
+`torch.utils.hipify`, and HIP's come from Triton. `libc10_hip.so` is an empty file.
 """
 
 import runpy
@@ -61,6 +61,7 @@ def fetch_for_cuda(release: str, site: Path) -> None:
 def convert_for_rocm(cuda_site: Path, site: Path) -> None:
     shutil.copytree(cuda_site / "torch", site / "torch")
     (site / "torch/lib/libc10_cuda.so").unlink()
+    (site / "torch/lib/libc10_hip.so").touch()
     with (site / "torch/version.py").open("a") as version:
         version.write(f"cuda, hip, rocm = None, {HIP!r}, {HIP!r}\n")
     include = site / "torch/include"

@@ -51,7 +51,11 @@ def _compile(torch: ModuleType, target: Path) -> None:
 def _cached_name(torch: ModuleType) -> str:
     build = os.uname().machine, torch.version.git_version, _toolchain.extra_flags()
     digest = hashlib.sha256(repr(build).encode())
-    for source in [PACKAGE / "pagequilt.h", _SOURCES / "module.cpp", *sorted(_SOURCES.rglob("*.h"))]:
+    for source in [
+        PACKAGE / "pagequilt.h",
+        _SOURCES / "module.cpp",
+        *sorted(_SOURCES.rglob("*.h")),
+    ]:
         digest.update(source.read_bytes())
     return f"torch-{torch.__version__}-{digest.hexdigest()[:16]}.so"
 

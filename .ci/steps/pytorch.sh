@@ -1,0 +1,27 @@
+#!/bin/bash
+# The oldest and the newest PyTorch run the GPU tests on the stand-in runtime, but for those marked
+# `needs_gpu`. Each takes about 7 GB, so it is removed before the next comes.
+set -euo pipefail
+source .ci/python-tools.sh
+install_package
+oldest=$(releases OLDEST OLDEST) newest=$(releases NEWEST NEWEST)
+job=$tools/pytorch
+trap 'rm -rf "$job"' EXIT
+export PATH=$job/bin:$PATH PAGEQUILT_CACHE_DIR=$job/cache PAGEQUILT_CXXFLAGS="-Wall -Wextra -Werror"
+# The tests already use every core.
+export OMP_NUM_THREADS=1
+
+# Takes what to install.
+test_with() {
+  echo "$@"
+  uv venv --quiet --clear --python "$tools/venv/bin/python" "$job"
+  uv pip install --quiet --python "$job" numpy pytest pytest-xdist "$@"
+  hash -r
+  install_package
+  # Compiled here, so that no test's time limit covers it.
+  python -m pagequilt -c "import torch"
+  tests/stand-in-runtime/run.sh pytest --quiet -p no:cacheprovider -n "$(nproc)" host/python/tests/gpu
+}
+
+test_with "torch==$oldest.*"
+test_with "torch==$newest.*" lightning==2.6.6 ray==2.61.0
