@@ -46,7 +46,7 @@ def test_importing_everything_hides_neither_library(python):
     ("source", "variables", "words"),
     [
         ("raise ImportError('absent')", {}, "needs PyTorch"),
-        (torch(release="2.1.0"), {}, "knows PyTorch 2.11, not 2.1.0"),
+        (torch(release="2.1.0"), {}, "knows PyTorch 2.10 to 2.16, not 2.1.0"),
         (torch(cuda=None), {}, "CUDA build"),
         (torch(initialised=True), {}, "too late"),
         (torch(), {"CXX": "no-such-compiler"}, "no C++ compiler 'no-such-compiler'"),

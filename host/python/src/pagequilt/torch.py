@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import threading
 from types import ModuleType
 from typing import Any
 
+from pagequilt import _releases
 from pagequilt._allocator import Allocator
-from pagequilt._compile import backend_path
+from pagequilt._backend import Backend
 from pagequilt._library import LIBRARY_PATH, Error, Handle, library
 
 __all__ = ["allocator", "install", "pluggable", "shareable_pool"]
 
-# The interface that the backend implements changes with most releases.
-_KNOWN_RELEASES = ("2.11",)
-
 _installing = threading.Lock()
-_backend: ctypes.CDLL | None = None
+_backend: Backend | None = None
 _pluggable: Any = None
 
 
@@ -31,52 +28,6 @@ def _import_torch() -> ModuleType:
     return module
 
 
-def _check_installable(torch: ModuleType) -> None:
-    if ".".join(torch.__version__.split(".")[:2]) not in _KNOWN_RELEASES:
-        raise Error(
-            f"pagequilt knows PyTorch {', '.join(_KNOWN_RELEASES)}, not {torch.__version__}. "
-            "pagequilt.torch.pluggable() works with any release"
-        )
-    if torch.version.cuda is None:
-        raise Error(f"pagequilt's backend needs a CUDA build of PyTorch, not {torch.__version__}")
-    if torch.cuda.is_initialized():
-        raise Error(
-            "it is too late to install pagequilt: PyTorch has already initialised CUDA. Call "
-            "pagequilt.torch.install() first, or run the script with `python -m pagequilt`"
-        )
-
-
-def _call(backend: ctypes.CDLL, name: str, *arguments: object) -> None:
-    function = getattr(backend, f"pagequilt_torch_{name}")
-    function.restype = ctypes.c_char_p
-    if failure := function(*arguments):
-        raise Error(failure.decode(errors="replace"))
-
-
-def _move_before_sharing(torch: ModuleType, backend: ctypes.CDLL) -> None:
-    """PyTorch asks its allocator for a handle by address, which is too late to move the storage."""
-    share = torch.UntypedStorage._share_cuda_
-
-    @functools.wraps(share)
-    def move_and_share(storage: Any) -> Any:
-        _call(backend, "make_shareable", ctypes.c_void_p(storage._cdata))
-        return share(storage)
-
-    torch.UntypedStorage._share_cuda_ = move_and_share
-
-
-def _follow_settings(torch: ModuleType, backend: ctypes.CDLL) -> None:
-    """PyTorch's own allocator reads new settings as it goes, so no allocator is told of them."""
-    change = torch._C._accelerator_setAllocatorSettings
-
-    @functools.wraps(change)
-    def change_both(text: str) -> None:
-        change(text)
-        _call(backend, "change_settings", text.encode())
-
-    torch._C._accelerator_setAllocatorSettings = change_both
-
-
 def install() -> None:
     """Replaces PyTorch's CUDA allocator. Call it before CUDA is first used; again, it does nothing.
 
@@ -87,13 +38,14 @@ def install() -> None:
     with _installing:
         if _backend is not None:
             return
-        _check_installable(torch)
-        # A PyDLL keeps Python's lock, so that two threads cannot move one storage.
-        backend = ctypes.PyDLL(str(backend_path(torch)))
-        _call(backend, "install")
-        _backend = backend
-        _move_before_sharing(torch, backend)
-        _follow_settings(torch, backend)
+        _releases.check_supported(torch)
+        if torch.cuda.is_initialized():
+            raise Error(
+                "it is too late to install pagequilt: PyTorch has already initialised CUDA. Call "
+                "pagequilt.torch.install() first, or run the script with `python -m pagequilt`"
+            )
+        _backend = Backend(torch, _releases.build_backend(torch))
+        _backend.follow_settings()
 
 
 def pluggable() -> Any:
@@ -125,16 +77,16 @@ def allocator(device: Any = None) -> Allocator:
     if _backend is None:
         library.pagequilt_pluggable_allocator(index, handle)
     else:
-        _call(_backend, "allocator", index, ctypes.byref(handle))
+        _backend.call("allocator", index, ctypes.byref(handle))
     return Allocator._borrow(handle)
 
 
 def shareable_pool() -> Any:
-    """A `torch.cuda.MemPool` whose tensors stay in place when they are sent to other processes."""
+    """A `torch.cuda.MemPool` of plain segments, which go to other processes by CUDA's handles."""
     if _backend is None:
         raise Error("call pagequilt.torch.install() first")
     torch = _import_torch()
     torch.cuda.init()
     pool = torch.cuda.MemPool()
-    _call(_backend, "make_pool_plain", *map(ctypes.c_uint64, pool.id))
+    _backend.call("make_pool_plain", *map(ctypes.c_uint64, pool.id))
     return pool

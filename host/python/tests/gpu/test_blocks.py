@@ -141,7 +141,7 @@ def test_raw_blocks_are_counted_unless_caching_is_off():
     torch.cuda.caching_allocator_enable(True)
     assert torch.cuda.memory_stats()["requested_bytes.all.allocated"] == MIB
     assert torch.cuda.memory_allocated() == 0
-    assert uncached.fill_(1).sum().item() == MIB
+    assert uncached.fill_(1).cpu().sum().item() == MIB
 
 
 def churn(seed, steps=1500):
@@ -160,6 +160,7 @@ def churn(seed, steps=1500):
     return wrong.item()
 
 
+@pytest.mark.needs_gpu
 @pytest.mark.parametrize(
     "_backing",
     [
@@ -180,12 +181,14 @@ def test_threads_on_their_own_streams_never_share_a_byte(_backing):
     assert torch.cuda.memory_reserved() == 0
 
 
+@pytest.mark.needs_gpu
 @pytest.mark.settings("slack:0")
 def test_contents_survive_pages_moving_under_queued_work():
     assert churn(1, steps=4000) == 0
     assert stat("page_moves") > 0
 
 
+@pytest.mark.needs_gpu("cuDNN")
 def test_cudnn_can_search_for_a_plan():
     torch.backends.cudnn.benchmark = True
     convolution, image = torch.nn.Conv2d(8, 8, 3), torch.randn(4, 8, 32, 32)
@@ -207,3 +210,26 @@ def test_cublas_has_a_counted_workspace_and_products_leave_nothing_else():
     assert torch.cuda.memory_allocated() >= bare + MIB
     torch._C._cuda_clearCublasWorkspaces()
     assert torch.cuda.memory_allocated() == bare
+
+
+@pytest.mark.needs_gpu("PyTorch's expandable segments")
+def test_the_driver_says_of_a_tensor_what_it_says_on_pytorchs_expandable_segments():
+    program = (
+        "import ctypes, torch; tensor = torch.empty(5 << 20, device='cuda')\n"
+        "RDMA_CAPABLE, HANDLE_TYPES = 15, 14\n"
+        "def ask(attribute):\n"
+        "    answer, address = ctypes.c_uint64(), ctypes.c_void_p(tensor.data_ptr())\n"
+        "    driver = ctypes.CDLL('libcuda.so.1')\n"
+        "    assert driver.cuPointerGetAttribute(ctypes.byref(answer), attribute, address) == 0\n"
+        "    return answer.value\n"
+        "print(ask(RDMA_CAPABLE), ask(HANDLE_TYPES) != 0)"
+    )
+
+    def answers(prefix):
+        return subprocess.check_output([sys.executable, "-c", prefix + program])
+
+    ours = answers("import pagequilt; pagequilt.torch.install(); ")
+    assert ours == answers(
+        "import os; os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'expandable_segments:True'; "
+    )
+    assert ours.endswith(b"True\n")

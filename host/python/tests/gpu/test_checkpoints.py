@@ -51,6 +51,7 @@ def test_a_checkpoint_frees_later_blocks_and_gives_its_own_to_tensors():
     assert live_in(pool) == set()
 
 
+@pytest.mark.needs_gpu("cuDNN")
 def test_a_checkpoint_of_a_convolutional_network_changes_nothing():
     stages = [
         layer
@@ -104,6 +105,7 @@ def test_reduce_overhead_trains_as_eager_does():
     assert torch._inductor.cudagraph_trees.get_manager(0).new_graph_id().id >= 2
 
 
+@pytest.mark.needs_gpu("Triton")
 def test_reduce_overhead_records_a_new_branch_from_a_checkpoint():
     def branching(value):
         value = value * 2

@@ -8,6 +8,8 @@ import torch
 from support import active, capture, network, ones, train, warm_up
 from torch.utils.checkpoint import checkpoint
 
+pytestmark = pytest.mark.needs_gpu
+
 
 @pytest.mark.parametrize(
     "options", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=str

@@ -1,11 +1,13 @@
 """CUDA graphs and their pools."""
 
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from support import (
     DEFAULT_POOL,
+    KERNELS_RUN,
     MIB,
     capture,
     empty,
@@ -14,6 +16,8 @@ from support import (
     ones,
     segment_of,
     segments_of,
+    set_limit,
+    stat,
     warm_up,
 )
 
@@ -27,8 +31,8 @@ def test_a_graph_replays_after_other_requests_and_a_trim():
     torch.cuda.empty_cache()
     source.fill_(2)
     graph.replay()
-    assert result.unique().tolist() == [25]
-    assert not any(other.any() for other in others)
+    assert not KERNELS_RUN or result.unique().tolist() == [25]
+    assert not any(other.cpu().any() for other in others)
 
 
 @pytest.mark.parametrize("size", [512, MIB, MIB + 512, 10 * MIB - 512, 10 * MIB + 512])
@@ -46,7 +50,7 @@ def test_a_result_outlives_its_graph_and_then_the_pool_goes(size):
     one_page = 2 * MIB if size <= MIB else 16 * MIB
     assert [segment["total_size"] for segment in segments_of(pool)] == [one_page]
     assert live_in(pool) == {result.data_ptr()}
-    assert result.sum().item() == 6 * size
+    assert not KERNELS_RUN or result.sum().item() == 6 * size
     del result
     torch.cuda.empty_cache()
     assert segments_of(pool) == []
@@ -65,7 +69,7 @@ def test_graphs_reuse_each_others_memory_only_in_a_shared_pool(shared):
     graphs = [capture(add_one, pool)[0] for _ in range(3)]
     for graph in graphs:
         graph.replay()
-    assert source.unique().tolist() == [4]
+    assert not KERNELS_RUN or source.unique().tolist() == [4]
     assert len(set(scratch)) == (1 if shared else 3)
 
 
@@ -78,7 +82,7 @@ def test_a_later_graph_takes_what_an_earlier_one_freed_only_in_their_pool(shared
     assert (address in [tensor.data_ptr() for tensor in later]) == shared
     for graph in (first, second, third):
         graph.replay()
-    assert total.unique().tolist() == [3]
+    assert not KERNELS_RUN or total.unique().tolist() == [3]
 
 
 @pytest.mark.parametrize("keep", [False, True])
@@ -95,7 +99,7 @@ def test_a_graph_that_is_reset_lets_its_pool_go_and_can_capture_again(keep):
         graph.reset()
         torch.cuda.empty_cache()
         assert segments_of(pool) == []
-    assert total.unique().tolist() == [221]
+    assert not KERNELS_RUN or total.unique().tolist() == [221]
 
 
 def test_capturing_again_and_again_takes_no_more_memory():
@@ -107,17 +111,19 @@ def test_capturing_again_and_again_takes_no_more_memory():
     assert max(held[5:]) <= max(held[:5])
 
 
-def test_hundreds_of_graphs_can_each_have_a_pool():
+def test_thousands_of_graphs_can_each_have_a_pool():
     source, captured = ones(8), []
     with torch.cuda.stream(torch.cuda.Stream()):
-        for step in range(300):
+        for step in range(4000):
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin()
             captured.append((graph, source + step))
             graph.capture_end()
     for graph, _ in captured:
         graph.replay()
-    assert [result[0].item() for _, result in captured] == list(range(1, 301))
+    results = torch.stack([result for _, result in captured]).cpu()
+    assert not KERNELS_RUN or results[:, 0].tolist() == list(range(1, 4001))
+    assert len({graph.pool() for graph, _ in captured}) == 4000
 
 
 def test_a_stream_that_joins_a_capture_allocates_in_its_pool():
@@ -133,7 +139,7 @@ def test_a_stream_that_joins_a_capture_allocates_in_its_pool():
     graph, results = capture(forked)
     graph.replay()
     assert live_in(graph.pool()) == {result.data_ptr() for result in results}
-    assert results[1].unique().tolist() == [2]
+    assert not KERNELS_RUN or results[1].unique().tolist() == [2]
 
 
 def test_a_block_recorded_in_a_capture_is_not_reused_even_after_the_join():
@@ -154,7 +160,7 @@ def test_a_block_recorded_in_a_capture_is_not_reused_even_after_the_join():
     side = torch.cuda.Stream()
     graph, result = capture(joined)
     graph.replay()
-    assert result.unique().tolist() == [3]
+    assert not KERNELS_RUN or result.unique().tolist() == [3]
 
 
 def test_an_empty_capture_and_one_on_the_default_stream_leave_the_allocator_working():
@@ -179,7 +185,7 @@ def test_graphs_in_their_own_pools_replay_at_once():
         with torch.cuda.stream(torch.cuda.Stream()):
             graph.replay()
     torch.cuda.synchronize()
-    assert [result.unique().tolist() for _, result in captured] == [[51], [101]]
+    assert not KERNELS_RUN or [result.unique().tolist() for _, result in captured] == [[51], [101]]
 
 
 def test_running_out_during_a_capture_raises_and_leaves_it_whole():
@@ -190,7 +196,7 @@ def test_running_out_during_a_capture_raises_and_leaves_it_whole():
 
     graph, result = capture(after_a_refusal)
     graph.replay()
-    assert result.all()
+    assert result.cpu().all()
 
 
 def test_memory_is_given_back_after_a_failed_capture():
@@ -224,7 +230,7 @@ def test_blocks_used_on_other_streams_neither_break_a_capture_nor_come_back_in_i
         main.wait_stream(side)
         graph.capture_end()
     graph.replay()
-    assert result.unique().tolist() == [2]
+    assert not KERNELS_RUN or result.unique().tolist() == [2]
     torch.cuda.empty_cache()
     assert (
         torch.cuda.memory_stats()["active.all.current"]
@@ -248,4 +254,50 @@ def test_another_thread_allocates_and_trims_outside_a_capture(mode):
     graph, (_outside, result) = capture(with_a_neighbour, capture_error_mode=mode)
     graph.replay()
     assert live_in(graph.pool()) == {result.data_ptr()}
-    assert result.all()
+    assert result.cpu().all()
+
+
+def test_a_failed_capture_does_not_keep_memory_from_a_later_request():
+    set_limit(128 * MIB)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        spare = empty(100 * MIB)
+    with pytest.raises(RuntimeError, match="captur"):
+        capture(lambda: spare[0].item())
+    spare = None
+    assert empty(100 * MIB).numel() == 100 * MIB
+
+
+@pytest.mark.parametrize("until", ["empty_cache", "the limit", "no graph is left"])
+def test_a_side_streams_block_that_a_graph_may_use_stays_put_after_its_free(until):
+    set_limit(128 * MIB)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        buffers = [empty(64 * MIB)]
+    graph, _ = capture(buffers[0].zero_)
+    buffers.clear()
+    del _
+    torch.cuda.synchronize()
+    empty(32 * MIB)
+    graph.replay()
+    torch.cuda.synchronize()
+    assert torch.cuda.memory_allocated() < MIB
+    assert stat("pending_bytes") == 64 * MIB
+    if until == "empty_cache":
+        torch.cuda.empty_cache()
+    elif until == "the limit":
+        empty(100 * MIB)
+    else:
+        del graph
+        empty(48 * MIB)
+    assert stat("pending_bytes") == 0
+
+
+@pytest.mark.parametrize(
+    "plain", [False, pytest.param(True, marks=pytest.mark.settings("plain_graph_pools:True"))]
+)
+def test_plain_graph_pools_gives_captured_tensors_the_drivers_own_handles(plain):
+    outside = empty(MIB)
+    _graph, inside = capture(outside.clone)
+    assert [segment_of(each)["is_expandable"] for each in (outside, inside)] == [True, not plain]
+    if KERNELS_RUN:
+        handle, address = ctypes.create_string_buffer(64), ctypes.c_void_p(inside.data_ptr())
+        assert (ctypes.CDLL("libcuda.so.1").cuIpcGetMemHandle(handle, address) == 0) == plain

@@ -1,12 +1,23 @@
 """MemPool, and the pluggable pair."""
 
 import ctypes
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pagequilt
 import pytest
 import torch
-from support import DEFAULT_POOL, MIB, capture, empty, live_in, segment_of, segments_of, set_limit
+from support import (
+    DEFAULT_POOL,
+    KERNELS_RUN,
+    MIB,
+    capture,
+    empty,
+    live_in,
+    segment_of,
+    segments_of,
+    set_limit,
+)
 from torch.cuda import MemPool, use_mem_pool
 
 KEPT_ALIVE = []
@@ -165,13 +176,14 @@ def test_no_split_gives_each_block_a_segment_that_is_reused_whole(custom):
     assert set(out) == ({tensor.data_ptr() for tensor in tensors} if custom else set())
 
 
+@pytest.mark.needs_gpu("symmetric memory")
 def test_pytorchs_pool_of_symmetric_memory_works():
     from torch.distributed import _symmetric_memory
 
     pool = _symmetric_memory.get_mem_pool(torch.device("cuda", 0))
     tensors = [in_pool(pool, 4096).fill_(mark) for mark in (1, 2)]
     assert {segment["address"] for segment in pool.snapshot()} == {t.data_ptr() for t in tensors}
-    assert [tensor.unique().item() for tensor in tensors] == [1, 2]
+    assert not KERNELS_RUN or [tensor.unique().item() for tensor in tensors] == [1, 2]
 
 
 def test_pools_made_on_several_threads_are_distinct():
@@ -223,7 +235,7 @@ def test_a_graph_can_be_captured_into_a_pool_and_outlive_it(custom):
     del pool
     graph.replay()
     assert live_in(identity) == {result.data_ptr()}
-    assert result.unique().tolist() == [4]
+    assert not KERNELS_RUN or result.unique().tolist() == [4]
 
 
 @pytest.mark.uninstalled
@@ -234,7 +246,7 @@ def test_the_pluggable_pair_serves_one_pool():
     assert behind.stats()["requested_bytes.all.current"] == 40 * MIB
     with pytest.raises(torch.OutOfMemoryError):
         in_pool(pool, 1 << 42)
-    assert inside.fill_(1).all()
+    assert inside.fill_(1).cpu().all()
     del inside, pool
     assert behind.trim() >= 40 * MIB
 
@@ -242,3 +254,24 @@ def test_the_pluggable_pair_serves_one_pool():
 def test_the_pluggable_pair_is_not_offered_beside_the_backend():
     with pytest.raises(pagequilt.Error, match="already serves"):
         pagequilt.torch.pluggable()
+
+
+@pytest.mark.needs_gpu("NCCL")
+@pytest.mark.parametrize("of_nccl", [False, True])
+def test_nccl_registers_a_pool_that_already_has_segments(of_nccl):
+    device, distributed = torch.device("cuda", 0), torch.distributed
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    distributed.init_process_group(
+        "nccl", store=distributed.HashStore(), rank=0, world_size=1, device_id=device
+    )
+    backend = distributed.group.WORLD._get_backend(device)
+    pool = MemPool(backend.mem_allocator) if of_nccl else MemPool()
+    tensors = [in_pool(pool, size * MIB).fill_(size) for size in (1, 30)]
+    backend.register_mem_pool(pool)
+    if of_nccl:
+        tensors.append(in_pool(pool, 40 * MIB).fill_(40))
+    for tensor in tensors:
+        distributed.all_reduce(tensor)
+        assert tensor.unique().item() == tensor.numel() // MIB
+    backend.deregister_mem_pool(pool)
+    distributed.destroy_process_group()

@@ -7,6 +7,7 @@ import sys
 import pagequilt
 import pytest
 import torch
+from pagequilt import _variables
 from support import DEFAULT_POOL, MIB, empty, segment_of, set_limit
 
 
@@ -22,11 +23,13 @@ def size_of_block(size):
 
 
 def run_with(variables, program):
-    environment = {key: value for key, value in os.environ.items() if key != "PAGEQUILT_CONF"}
+    """Runs a program after an install, with none of the settings' variables but these."""
+    _variables.restore()
+    environment = {key: value for key, value in os.environ.items() if not key.endswith("_CONF")}
     command = [
         sys.executable,
         "-c",
-        f"import pagequilt, torch; pagequilt.torch.install(); {program}",
+        f"import os, pagequilt, torch; pagequilt.torch.install(); {program}",
     ]
     return subprocess.run(
         command, env=environment | variables, capture_output=True, text=True, check=False
@@ -172,4 +175,101 @@ def test_a_snapshot_shows_pytorchs_settings_and_a_call_leaves_the_environments()
     change("max_split_size_mb:64")
     assert size_of_block(70 * MIB) == 96 * MIB
     shown = torch.cuda.memory._snapshot()["allocator_settings"]
-    assert (shown["max_split_size"], shown["expandable_segments"]) == (64 * MIB, False)
+    assert (shown["max_split_size"], shown["expandable_segments"]) == (64 * MIB, True)
+
+
+CUDA, GENERAL = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
+SHOW_WHAT_LIBRARIES_SEE = (
+    "kept = torch.empty(1, device='cuda'); snapshot = torch.cuda.memory._snapshot();"
+    "print(snapshot['segments'][0]['is_expandable'],"
+    " snapshot['allocator_settings']['expandable_segments'],"
+    f" os.environ.get({CUDA!r}), os.environ.get({GENERAL!r}))"
+)
+
+
+@pytest.mark.parametrize(
+    ("variables", "shown"),
+    [
+        ({}, "True True expandable_segments:True expandable_segments:True"),
+        (
+            {GENERAL: "max_split_size_mb:64"},
+            "True True" + " max_split_size_mb:64,expandable_segments:True" * 2,
+        ),
+        ({CUDA: "expandable_segments:False"}, "False False expandable_segments:False None"),
+        ({"PAGEQUILT_CONF": "expandable_segments:False"}, "False False None None"),
+        (
+            {"PAGEQUILT_CONF": "expandable_segments:False", GENERAL: "expandable_segments: True"},
+            "False False None expandable_segments:False",
+        ),
+    ],
+)
+def test_pytorchs_settings_and_variables_say_whether_memory_is_expandable(variables, shown):
+    done = run_with(variables, SHOW_WHAT_LIBRARIES_SEE)
+    assert done.stdout == shown + "\n", done.stderr
+
+
+def test_the_variables_say_so_before_cuda_is_initialised():
+    assert not torch.cuda.is_initialized()
+    assert "expandable_segments:True" in os.environ[CUDA]
+
+
+@pytest.mark.parametrize("name", [CUDA, GENERAL])
+def test_a_variable_that_is_set_after_the_install_still_counts(name):
+    del os.environ["PAGEQUILT_CONF"]
+    os.environ[name] = "backend:native,per_process_memory_fraction:0.25"
+    assert torch.cuda.get_per_process_memory_fraction() == 0.25
+    for each in (CUDA, GENERAL):
+        assert os.environ[each].endswith("fraction:0.25,expandable_segments:True")
+
+
+def test_a_child_does_not_take_its_parents_additions_for_the_users_choice():
+    program = (
+        f"import os; os.environ[{GENERAL!r}] = 'expandable_segments:False';"
+        "del os.environ['PAGEQUILT_CONF']; import pagequilt, torch; pagequilt.torch.install();"
+    )
+    shown = subprocess.check_output([sys.executable, "-c", program + SHOW_WHAT_LIBRARIES_SEE])
+    assert shown == b"False False None expandable_segments:False\n"
+
+
+@pytest.mark.parametrize("value", ["512MB", "512.0", " 512 "])
+def test_a_number_is_read_as_pytorch_reads_it(value):
+    program = "torch.empty(1, device='cuda'); print(torch.cuda.memory_stats()['max_split_size'])"
+    done = run_with({CUDA: f"max_split_size_mb:{value}"}, program)
+    assert done.stdout == f"{512 * MIB}\n", done.stderr
+    empty(1)
+    change(f"max_split_size_mb:{value}")
+    assert torch.cuda.memory_stats()["max_split_size"] == 512 * MIB
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "backend:native",
+        "backend : native, roundup_power2_divisions:2",
+        "roundup_power2_divisions:2,backend:native",
+    ],
+)
+def test_a_call_may_name_the_native_backend(text):
+    change(text)
+    assert size_of_block(70 * MIB) == (96 if "roundup" in text else 70) * MIB
+    assert torch.cuda.get_allocator_backend() == "pagequilt"
+
+
+def test_a_calls_fraction_counts_only_before_cuda_is_initialised():
+    change("per_process_memory_fraction:0.5")
+    assert torch.cuda.get_per_process_memory_fraction() == 0.5
+    change("per_process_memory_fraction:0.25")
+    assert torch.cuda.get_per_process_memory_fraction() == 0.5
+
+
+def test_a_cap_that_pagequilts_variable_hides_is_one_python_warning():
+    variables = {"PAGEQUILT_CONF": "slack:2%", CUDA: "per_process_memory_fraction:0.5"}
+    done = run_with(variables, "torch.empty(1, device='cuda')")
+    (warning,) = (line for line in done.stderr.splitlines() if "per_process_memory" in line)
+    assert "UserWarning: pagequilt: " in warning
+    assert done.returncode == 0
+
+
+def test_what_the_install_adds_to_pytorchs_variables_draws_no_warning():
+    done = run_with({"PAGEQUILT_CONF": "slack:2%"}, "torch.empty(1, device='cuda')")
+    assert (done.returncode, "pagequilt" in done.stderr) == (0, False)

@@ -5,6 +5,7 @@ import ctypes
 import pytest
 import torch
 from support import (
+    KERNELS_RUN,
     MIB,
     assert_statistics_match_the_snapshot,
     empty,
@@ -12,6 +13,7 @@ from support import (
     ones,
     segment_of,
     set_limit,
+    stat,
 )
 
 
@@ -38,7 +40,7 @@ def test_a_block_recorded_on_a_busy_stream_is_not_reused_until_that_ends(offset)
     assert torch.cuda.memory_stats()["active.all.current"] == 3
     assert_statistics_match_the_snapshot()
     side.synchronize()
-    assert copy.max().item() == 1
+    assert copy.cpu().max().item() == 1
     torch.cuda.empty_cache()
     assert torch.cuda.memory_stats()["active.all.current"] == 2
 
@@ -62,7 +64,7 @@ def test_an_external_stream_may_be_destroyed_before_its_tensors():
     with torch.cuda.stream(stream):
         tensor = empty(64 * MIB).fill_(1)
     recorded.record_stream(stream)
-    assert ctypes.CDLL("libcuda.so.1").cuStreamDestroy_v2(ctypes.c_void_p(stream.cuda_stream)) == 0
+    destroy(stream)
     del tensor, recorded
     empty(128 * MIB)
     torch.cuda.empty_cache()
@@ -104,7 +106,7 @@ def test_at_the_limit_recorded_blocks_are_waited_for(make):
         part.record_stream(side)
     torch.cuda.synchronize()
     assert torch.cuda.max_memory_reserved() <= 160 * MIB
-    assert (total.cpu() == 21).all()
+    assert not KERNELS_RUN or (total.cpu() == 21).all()
 
 
 def test_one_of_pytorchs_streams_can_also_be_used_as_an_external_one():
@@ -112,7 +114,7 @@ def test_one_of_pytorchs_streams_can_also_be_used_as_an_external_one():
     with torch.cuda.stream(own):
         tensor = ones()
     with torch.cuda.stream(torch.cuda.ExternalStream(own.cuda_stream)):
-        assert (tensor + 1).unique().tolist() == [2]
+        assert not KERNELS_RUN or (tensor + 1).unique().tolist() == [2]
 
 
 def test_a_segment_holds_several_streams_blocks_and_names_the_first():
@@ -126,3 +128,96 @@ def test_a_segment_holds_several_streams_blocks_and_names_the_first():
     assert first == second
     lowest = min((0, 1), key=lambda index: tensors[index].data_ptr())
     assert first["stream"] == streams[lowest].cuda_stream
+
+
+def request_on_the_main_stream():
+    return [empty(size * MIB).fill_(2) for size in (512, 1024)]
+
+
+def request_on_a_third_stream():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        return request_on_the_main_stream()
+
+
+def request_in_a_pool():
+    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
+        return request_on_the_main_stream(), pool
+
+
+@pytest.mark.parametrize(
+    "_settings",
+    [
+        pytest.param(text, marks=pytest.mark.settings(text))
+        for text in ("slack:0", "device_fence:False", "expandable_segments:False")
+    ],
+)
+@pytest.mark.parametrize(
+    "then",
+    [request_on_the_main_stream, request_on_a_third_stream, request_in_a_pool, "empty_cache"],
+)
+def test_a_reader_that_was_not_recorded_still_sees_its_data(_settings, then):
+    side, copy = torch.cuda.Stream(), empty(512 * MIB)
+    # Loading a kernel can wait for the device, which would hide the fault.
+    torch.cuda._sleep(1)
+    with torch.cuda.stream(side):
+        source = empty(512 * MIB).fill_(1)
+    torch.cuda.synchronize()
+    keep_busy()
+    copy.copy_(source)
+    del source
+    _others = torch.cuda.empty_cache() if then == "empty_cache" else then()
+    assert all(part.cpu().eq(1).all() for part in (copy[:MIB], copy[-MIB:]))
+
+
+def destroy(stream):
+    assert ctypes.CDLL("libcuda.so.1").cuStreamDestroy_v2(ctypes.c_void_p(stream.cuda_stream)) == 0
+
+
+def test_a_new_stream_at_an_old_address_is_a_new_stream():
+    def alternate_until_an_address_repeats():
+        for _ in range(200):
+            stream = external_stream()
+            with torch.cuda.stream(stream):
+                before = stat("misses")
+                empty(64 * MIB)
+                assert stat("misses") == before + 1
+                empty(64 * MIB)
+                assert stat("misses") == before + 1
+            destroy(stream)
+            if stream.cuda_stream in seen:
+                return True
+            seen.add(stream.cuda_stream)
+        return False
+
+    seen = set()
+    if not alternate_until_an_address_repeats():
+        pytest.skip("the driver gave no address twice")
+
+
+def test_a_new_stream_does_not_overwrite_what_a_destroyed_one_still_reads():
+    copy, raw = empty(64 * MIB).fill_(0), ctypes.c_void_p()
+    torch.cuda._sleep(1)
+    with torch.cuda.stream(old := external_stream()):
+        source = empty(64 * MIB).fill_(1)
+        keep_busy()
+        copy.copy_(source)
+        del source
+    destroy(old)
+    assert ctypes.CDLL("libcuda.so.1").cuStreamCreate(ctypes.byref(raw), 1) == 0
+    with torch.cuda.stream(torch.cuda.ExternalStream(raw.value)):
+        empty(64 * MIB).fill_(2)
+    torch.cuda.synchronize()
+    assert copy.cpu().max().item() == 1
+
+
+def test_any_number_of_external_streams_can_make_requests():
+    streams = [external_stream() for _ in range(4200)]
+    with torch.cuda.stream(streams[0]):
+        kept = empty(1000)
+    for stream in [*streams, streams[0]]:
+        with torch.cuda.stream(stream):
+            empty(1000)
+    assert torch.cuda.memory_allocated() == 1024
+    del kept
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() == 0

@@ -1,20 +1,24 @@
-// PyTorch's allocator interface, which hands each call to the part that serves it.
+// PyTorch's allocator interface, which hands each call to the part that serves it. The methods that
+// differ between releases are in releases.h.
 #pragma once
 
 #include "checkpoints.h"
 #include "out_of_memory.h"
-#include "sharing.h"
 #include "snapshots.h"
 
 namespace pagequilt {
 
-class Backend final : public CUDAAllocator {
+class Backend : public CUDAAllocator {
  public:
   explicit Backend(CUDAAllocator& replaced) : replaced_(replaced) {
-    enable(c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") != true);
+    for (auto name : {"PYTORCH_NO_CUDA_MEMORY_CACHING", "PYTORCH_NO_HIP_MEMORY_CACHING"}) {
+      if (c10::utils::check_env(name) == true) Backend::enable(false);
+    }
   }
 
   Devices devices;
+  OutOfMemory out_of_memory;
+  Snapshots snapshots{devices};
 
   std::string name() override { return "pagequilt"; }
   void init(int device_count) override { devices.count = static_cast<DeviceIndex>(device_count); }
@@ -38,15 +42,11 @@ class Backend final : public CUDAAllocator {
   }
 
   void raw_delete(void* address) override {
-    if (!address) return;
-    Device* device = devices.owner_of(address);
-    const pagequilt_status status = device ? device->free(address) : PAGEQUILT_INVALID_ADDRESS;
-    if (C10_LIKELY(status == PAGEQUILT_OK)) return;
-    if (is_uncached(status)) {
+    if (!address || C10_UNLIKELY(is_forked_child)) return;
+    if (C10_UNLIKELY(is_uncached(address))) {
       C10_CUDA_CHECK(cudaFree(address));
     } else {
-      TORCH_CHECK(device, "pagequilt: no block was allocated at ", address);
-      check(status);
+      owner_of(address).free(address);
     }
   }
 
@@ -54,9 +54,8 @@ class Backend final : public CUDAAllocator {
 
   void recordStream(const c10::DataPtr& block, CUDAStream stream) override {
     // Tensors from other processes, and those over the program's own memory, are not ours.
-    if (!is_ours(block)) return;
-    const auto status = devices[block.device().index()].record_stream(block.get(), stream);
-    if (!is_uncached(status)) check(status);
+    if (!is_ours(block) || is_uncached(block.get())) return;
+    devices[block.device().index()].record_stream(block.get(), stream);
   }
 
   void copy_data(void* to, const void* from, size_t size) const override {
@@ -73,72 +72,49 @@ class Backend final : public CUDAAllocator {
   // Limits.
 
   void emptyCache(MempoolId_t pool) override {
-    devices.each([&](Device& device) {
-      device.pools.end_failed_captures();
-      if (pool == MempoolId_t{}) {
-        return check(device.observe([&] { return pagequilt_trim(device.allocator, nullptr); }));
-      }
-      // A MemPool's destructor calls this, and must not throw. During a capture the library
-      // refuses, and the pool's memory stays for a later trim.
-      if (device.pools.is_released(pool)) {
-        (void)device.observe([&] { return pagequilt_synchronize(device.allocator); });
-      }
-    });
+    if (!is_forked_child) devices.each([&](Device& device) { device.empty_cache(pool); });
   }
 
-  double getMemoryFraction(DeviceIndex index) override {
-    Device& device = devices[index];
-    const uint64_t total = device.info().total_bytes;
-    return static_cast<double>(std::min(stats_of(device.allocator).limit, total)) / total;
-  }
+  double getMemoryFraction(DeviceIndex index) override { return devices[index].limit.fraction(); }
 
   void setMemoryFraction(double fraction, DeviceIndex index) override {
     TORCH_CHECK(0 <= fraction && fraction <= 1, "pagequilt: ", fraction, " is not from 0 to 1");
     Device& device = devices[index];
-    const auto limit = static_cast<uint64_t>(fraction * device.info().total_bytes);
-    check(device.observe([&] { return pagequilt_set_limit(device.allocator, limit); }));
+    device.history.observe([&] { device.limit.set_fraction(fraction); });
   }
 
   // cuDNN sizes its search for workspaces by this.
   void cacheInfo(DeviceIndex index, size_t* largest) override {
     Device& device = devices[index];
-    const pagequilt_stream stream = device.streams[c10::cuda::getCurrentCUDAStream(index)];
+    const Streams::Use stream = device.streams[c10::cuda::getCurrentCUDAStream(index)];
     uint64_t cached;
-    check(pagequilt_largest_cached_block(device.allocator, stream, &cached));
-    *largest = std::max<size_t>(*largest != 0 ? *largest : device.info().free_bytes, cached);
+    check(pagequilt_largest_cached_block(device.allocator, stream.handle, &cached));
+    if (*largest == 0) *largest = info_of(device.allocator).free_bytes;
+    *largest = std::max<size_t>(*largest, cached);
   }
 
   void attachOutOfMemoryObserver(OutOfMemoryObserver observer) override {
-    out_of_memory_.attach(std::move(observer));
+    out_of_memory.observers.attach(std::move(observer));
   }
 
   // Pools and graphs.
 
-  void createOrIncrefPool(DeviceIndex index, MempoolId_t pool,
-                          std::shared_ptr<CUDAAllocator> source) override {
-    change_pools(index, [&](Pools& pools) { pools.retain(pool, std::move(source)); });
-  }
-
   void releasePool(DeviceIndex index, MempoolId_t pool) override {
-    change_pools(index, [&](Pools& pools) { pools.release(pool); });
+    if (!is_forked_child) devices[index].release_pool(pool);
   }
 
   void beginAllocateToPool(DeviceIndex index, MempoolId_t pool,
                            std::function<bool(cudaStream_t)> covers) override {
-    const cudaStream_t current = c10::cuda::getCurrentCUDAStream(index);
-    change_pools(index, [&](Pools& pools) { pools.begin_scope(pool, std::move(covers), current); });
+    devices[index].begin_scope(pool, std::move(covers));
   }
 
   void endAllocateToPool(DeviceIndex index, MempoolId_t pool) override {
-    change_pools(index, [&](Pools& pools) { pools.end_scope(pool); });
+    Device& device = devices[index];
+    device.history.observe([&] { device.scopes.end(pool); });
   }
 
   int getPoolUseCount(DeviceIndex index, MempoolId_t pool) override {
     return devices[index].pools.uses(pool);
-  }
-
-  void setUseOnOOM(DeviceIndex index, MempoolId_t pool, bool lends) override {
-    devices[index].pools.lend_when_out_of_memory(pool, lends);
   }
 
   void setNoSplit(DeviceIndex index, MempoolId_t pool) override {
@@ -147,8 +123,12 @@ class Backend final : public CUDAAllocator {
 
   bool checkPoolLiveAllocations(DeviceIndex index, MempoolId_t pool,
                                 const std::unordered_set<void*>& expected) override {
-    const auto live = live_blocks_of(devices[index], devices[index].pools.handle(pool));
-    return std::unordered_set<void*>(live.begin(), live.end()) == expected;
+    Device& device = devices[index];
+    std::unordered_set<void*> live;
+    for (const auto& block : live_blocks_of(device, device.pools.handle(pool))) {
+      live.insert(block.address);
+    }
+    return live == expected;
   }
 
   std::shared_ptr<AllocatorState> getCheckpointState(DeviceIndex index, MempoolId_t pool) override {
@@ -172,23 +152,21 @@ class Backend final : public CUDAAllocator {
   void resetAccumulatedStats(DeviceIndex index) override {
     if (Device* device = devices.if_open(index)) {
       check(pagequilt_reset_accumulated_stats(device->allocator));
-      device->refusals = 0;
+      device->refusals = device->rejections = 0;
+      device->pool_sizes.reset(&c10::CachingAllocator::Stat::reset_accumulated);
     }
   }
 
   void resetPeakStats(DeviceIndex index) override {
     if (Device* device = devices.if_open(index)) {
       check(pagequilt_reset_peak_stats(device->allocator));
+      device->pool_sizes.reset(&c10::CachingAllocator::Stat::reset_peak);
     }
-  }
-
-  SnapshotInfo snapshot(MempoolId_t pool, bool include_traces) override {
-    return snapshots_.take(pool, include_traces);
   }
 
   std::vector<StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex index) override {
     std::vector<StreamSegmentSize> sizes;
-    for (const SegmentInfo& segment : segments_of(devices[index])) {
+    for (const SegmentInfo& segment : current_segments_of(devices[index])) {
       if (!segment.is_expandable) continue;
       const auto stream = static_cast<cudaStream_t>(segment.stream);
       sizes.emplace_back(stream, !segment.is_large, segment.total_size);
@@ -197,7 +175,7 @@ class Backend final : public CUDAAllocator {
   }
 
   void* getBaseAllocation(void* address, size_t* size) override {
-    for (const SegmentInfo& segment : segments_of(owner_of(address))) {
+    for (const SegmentInfo& segment : current_segments_of(owner_of(address))) {
       if (number(address) - segment.address >= segment.total_size) continue;
       if (size) *size = segment.total_size;
       return reinterpret_cast<void*>(segment.address);
@@ -205,19 +183,15 @@ class Backend final : public CUDAAllocator {
     TORCH_CHECK(false, "pagequilt: no block was allocated at ", address);
   }
 
-  void recordHistory(bool enabled, CreateContextFn gather, size_t max_entries, RecordContext frames,
-                     bool clear, const std::vector<std::string>& skipped_actions) override {
-    snapshots_.record(enabled, gather, max_entries, frames, clear, skipped_actions);
-  }
-
-  bool isHistoryEnabled() override { return snapshots_.is_recording(); }
+  bool isHistoryEnabled() override { return snapshots.is_recording(); }
 
   void attachAllocatorTraceTracker(AllocatorTraceTracker tracker) override {
-    devices.change_recording(false, [&](Recording& now) { now.trackers.push_back(tracker); });
+    devices.change_recording(/*clear=*/false,
+                             [&](Recording& now) { now.trackers.push_back(tracker); });
   }
 
   void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& labels) override {
-    snapshots_.annotate(labels);
+    snapshots.annotate(labels);
   }
 
   void pushCompileContext(std::string& context) override { compile_contexts.push_back(context); }
@@ -236,6 +210,8 @@ class Backend final : public CUDAAllocator {
     const cudaError_t error = cudaDeviceEnablePeerAccess(to, 0);
     if (!succeeded(error) && error != cudaErrorPeerAccessAlreadyEnabled) C10_CUDA_CHECK(error);
     devices[to].pools.grant_access(from);
+    // It gives the peer access to the pages that it has received.
+    initialized_replaced().enablePeerAccess(from, to);
   }
 
   cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, size_t size,
@@ -247,16 +223,22 @@ class Backend final : public CUDAAllocator {
   }
 
   ShareableHandle shareIpcHandle(void* address) override {
-    auto handle = ipc_handle(owner_of(address), address);
-    TORCH_CHECK(handle, "pagequilt: CUDA gives no handle for the memory at ", address,
-                ". Allocate it in pagequilt.torch.shareable_pool()");
-    return *handle;
+    return owner_of(address).sent.send(address);
   }
 
-  // Opening a handle allocates nothing, and PyTorch's allocator knows every form of them.
+  // Opening a handle allocates nothing, and PyTorch's allocator knows every other form of them.
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
-    std::call_once(replaced_initialized_, [&] { replaced_.init(devices.count); });
-    return replaced_.getIpcDevPtr(std::move(handle));
+    if (const auto pages = handles::pages_in(handle)) {
+      return devices[c10::cuda::current_device()].received.open(handle, *pages);
+    }
+    return initialized_replaced().getIpcDevPtr(std::move(handle));
+  }
+
+ protected:
+  Device& owner_of(const void* address) const {
+    Device* device = devices.owner_of(address);
+    TORCH_CHECK(device, "pagequilt: no block was allocated at ", address);
+    return *device;
   }
 
  private:
@@ -268,45 +250,32 @@ class Backend final : public CUDAAllocator {
       return address;
     }
     Device& device = devices[stream.device_index()];
-    const pagequilt_status status = device.allocate(size, stream, &address);
-    return C10_LIKELY(status == PAGEQUILT_OK) ? address : refuse(status, device, size, stream);
+    try {
+      return device.allocate(size, stream);
+    } catch (const NoMemory& refusal) {
+      // A capture that has failed keeps the library from waiting for memory.
+      if (device.scopes.end_finished_captures()) return allocate_on(size, stream);
+      if (void* borrowed = device.borrow(size, stream)) return borrowed;
+      out_of_memory.raise(device, size, stream, refusal.cause);
+    }
   }
 
-  // Throws, unless a pool that lends its memory has enough.
-  C10_NOINLINE void* refuse(pagequilt_status status, Device& device, size_t size,
-                            CUDAStream stream) {
-    if (status != PAGEQUILT_OUT_OF_MEMORY) check(status);
-    const std::string cause = pagequilt_last_error();
-    if (void* address = device.borrow(size, stream)) return address;
-    out_of_memory_.raise(device, size, stream, cause);
+  // Whether an address is taken to have come from cudaMalloc.
+  bool is_uncached(const void* address) const {
+    if (C10_LIKELY(!has_bypassed_)) return false;
+    const Device* device = devices.owner_of(address);
+    return !device || !device->owns(address);
   }
 
-  // Whether an address that the library does not know may have come from cudaMalloc.
-  bool is_uncached(pagequilt_status status) const {
-    return status == PAGEQUILT_INVALID_ADDRESS && has_bypassed_;
-  }
-
-  Device& owner_of(void* address) const {
-    Device* device = devices.owner_of(address);
-    TORCH_CHECK(device, "pagequilt: no block was allocated at ", address);
-    return *device;
-  }
-
-  template <typename Change>
-  void change_pools(DeviceIndex index, Change change) {
-    Device& device = devices[index];
-    device.observe([&] {
-      change(device.pools);
-      return PAGEQUILT_OK;
-    });
+  CUDAAllocator& initialized_replaced() {
+    std::call_once(replaced_initialized_, [&] { replaced_.init(devices.count); });
+    return replaced_;
   }
 
   CUDAAllocator& replaced_;
   std::once_flag replaced_initialized_;
   std::atomic<bool> caching_{true};
   std::atomic<bool> has_bypassed_{false};
-  OutOfMemory out_of_memory_;
-  Snapshots snapshots_{devices};
 };
 
 }  // namespace pagequilt

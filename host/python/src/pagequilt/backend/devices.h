@@ -2,6 +2,8 @@
 // closed, since tensors are freed until the process ends.
 #pragma once
 
+#include <pthread.h>
+
 #include <array>
 
 #include "device.h"
@@ -28,20 +30,17 @@ class Devices {
   }
 
   // The device of a live block, or null. With one device open, that device whatever the address.
-  Device* owner_of(void* address) const {
+  Device* owner_of(const void* address) const {
     if (Device* only = only_.load(std::memory_order_acquire)) return only;
-    auto owns = [&](Device* device) {
-      uint64_t size;
-      return device && pagequilt_block_size(device->allocator, address, &size) == PAGEQUILT_OK;
-    };
+    if (opened_ == 0) return nullptr;
     // Asking a device that does not have the block is slow.
     cudaPointerAttributes found{};
     if (succeeded(cudaPointerGetAttributes(&found, address)) && 0 <= found.device &&
-        found.device < count && owns(devices_[found.device])) {
-      return devices_[found.device];
+        found.device < count) {
+      if (Device* likely = devices_[found.device]; likely && likely->owns(address)) return likely;
     }
     Device* owner = nullptr;
-    each([&](Device& device) { owner = owns(&device) ? &device : owner; });
+    each([&](Device& device) { owner = device.owns(address) ? &device : owner; });
     return owner;
   }
 
@@ -53,25 +52,33 @@ class Devices {
     each([&](Device& device) { device.history.configure(recording_, clear); });
   }
 
-  // Takes the text of a call to `_set_allocator_settings`, likewise.
+  // Takes the text of a call to `_set_allocator_settings`, likewise. Python's lock keeps two such
+  // calls apart. A device that is opened meanwhile gets the new settings twice.
   void change_settings(const std::string& text) {
-    std::lock_guard lock(mutex_);
-    Settings changed = settings_;
-    changed.update(text);
-    each([&](Device& device) { device.apply(changed); });
+    Settings changed = settings();
+    changed.update(text, /*is_cuda_initialized=*/count > 0);
+    std::unique_lock lock(mutex_);
     settings_ = changed;
+    lock.unlock();
+    each([&](Device& device) { device.apply(changed); });
+  }
+
+  Settings settings() {
+    std::lock_guard lock(mutex_);
+    return settings_;
   }
 
   // Zero until PyTorch initialises CUDA.
   std::atomic<DeviceIndex> count{0};
 
  private:
+  // A new device has no memory and no work, so nothing here waits for a stream or runs a hook.
   C10_NOINLINE Device& open(DeviceIndex index) {
     std::lock_guard lock(mutex_);
     if (Device* device = if_open(index)) return *device;
     auto device = std::make_unique<Device>(index, settings_);
-    device->apply(settings_);
-    device->history.configure(recording_, true);
+    device->history.configure(recording_, /*clear=*/true);
+    if (opened_ == 0) pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
     only_ = ++opened_ == 1 ? device.get() : nullptr;
     devices_[index] = device.get();
     return *device.release();
@@ -79,8 +86,8 @@ class Devices {
 
   std::array<std::atomic<Device*>, C10_COMPILE_TIME_MAX_GPUS> devices_{};
   std::atomic<Device*> only_{nullptr};
+  std::atomic<int> opened_{0};
   std::mutex mutex_;
-  int opened_ = 0;
   Recording recording_;
   Settings settings_;
 };

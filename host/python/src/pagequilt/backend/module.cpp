@@ -5,7 +5,7 @@
 namespace pagequilt {
 namespace {
 
-Backend* backend = nullptr;
+release::Adapter<Backend>* backend = nullptr;
 
 template <typename Body>
 const char* boundary(Body body) noexcept {
@@ -23,15 +23,8 @@ const char* boundary(Body body) noexcept {
 
 }  // namespace
 
-// Destructors call this, where an exception would end the process.
 void free_block(void* address) {
-  try {
-    backend->raw_delete(address);
-  } catch (const c10::Error& error) {
-    TORCH_WARN(error.what_without_backtrace());
-  } catch (const std::exception& error) {
-    TORCH_WARN("pagequilt: a free failed: ", error.what());
-  }
+  warn_on_failure("a free", [&] { backend->raw_delete(address); });
 }
 
 extern "C" {
@@ -41,7 +34,7 @@ C10_EXPORT const char* pagequilt_torch_install() {
     TORCH_CHECK(!get()->initialized(), "PyTorch's allocator is already in use");
     // PyTorch checks the `backend` key against the allocator's name when it first reads it.
     CUDAAllocatorConfig::instance();
-    backend = new Backend(*get());
+    backend = new release::Adapter<Backend>(*get());
     backend->devices.change_settings(earlier_settings());
     allocator.store(backend);
     c10::SetAllocator(c10::kCUDA, backend, /*priority=*/1);
@@ -56,8 +49,12 @@ C10_EXPORT const char* pagequilt_torch_allocator(int device, pagequilt_allocator
   return boundary([&] { *found = backend->devices[static_cast<DeviceIndex>(device)].allocator; });
 }
 
-C10_EXPORT const char* pagequilt_torch_make_shareable(c10::StorageImpl* storage) {
-  return boundary([&] { make_shareable(backend->devices, *storage); });
+// Reads the environment as it is now, and has PyTorch's settings say whether memory is expandable.
+C10_EXPORT const char* pagequilt_torch_read_variables(Settings::Warn warn, bool* expandable) {
+  return boundary([&] {
+    *expandable = backend->devices.settings().resolve(warn).uses_pages();
+    tell_pytorch(*expandable);
+  });
 }
 
 C10_EXPORT const char* pagequilt_torch_make_pool_plain(uint64_t first, uint64_t second) {

@@ -1,8 +1,6 @@
 // Which request took each range of addresses.
 #pragma once
 
-#include <map>
-
 #include "library.h"
 
 namespace pagequilt {
@@ -12,6 +10,7 @@ using Frames = std::shared_ptr<c10::GatheredContext>;
 struct Origin {
   Frames frames;
   MempoolId_t pool;
+  cudaStream_t stream;
 };
 
 class Origins {
@@ -34,6 +33,8 @@ class Origins {
     const Range& range = std::prev(after)->second;
     return address < range.end ? &range.origin : nullptr;
   }
+
+  bool starts_at(size_t address) const { return ranges_.count(address) != 0; }
 
   Frames frames_at(size_t address) const {
     const Origin* origin = find(address);

@@ -1,9 +1,7 @@
-// One device's MemPools and graph pools, and the scopes that route requests to them.
+// One device's MemPools and graph pools.
 #pragma once
 
-#include <algorithm>
-#include <map>
-#include <thread>
+#include <set>
 
 #include "sources.h"
 
@@ -11,105 +9,83 @@ namespace pagequilt {
 
 class Pools {
  public:
-  explicit Pools(pagequilt_allocator allocator) : allocator_(allocator) {}
+  Pools(pagequilt_allocator allocator, bool are_plain)
+      : allocator_(allocator), are_plain_(are_plain) {}
 
-  // The pool for this thread's request on a stream, or no pool.
-  pagequilt_pool route(CUDAStream stream) {
-    if (C10_LIKELY(!routing_.load(std::memory_order_acquire))) return {};
-    std::lock_guard lock(mutex_);
-    for (auto scope = scopes_.rbegin(); scope != scopes_.rend(); ++scope) {
-      if (scope->covers && scope->covers(stream.stream())) return find(scope->pool).handle;
-    }
-    return {};
-  }
-
-  void retain(MempoolId_t id, const Source& source = nullptr) {
-    std::lock_guard lock(mutex_);
-    if (auto known = pools_.find(id); known != pools_.end()) {
-      known->second.uses++;
-      return;
-    }
-    pools_[id] = {create(id, source, backing_, /*flags=*/0), 1, source, false};
+  // Adds a use, to a new pool if need be.
+  pagequilt_pool retain(MempoolId_t id, const Source& source = nullptr) {
+    if (std::lock_guard lock(mutex_); pools_.count(id) != 0) return add_use(pools_[id]);
+    const uint32_t backing = are_plain_ ? PAGEQUILT_BACKING_PLAIN : backing_.load();
+    const pagequilt_pool fresh = create_private(source, backing, /*flags=*/0);
+    pagequilt_pool handle;
+    publish(fresh, [&] {
+      ids_[fresh.id] = id;
+      handle = add_use(pools_.try_emplace(id, Pool{fresh, source}).first->second);
+    });
+    // Another thread may have been first.
+    if (handle.id != fresh.id) check(pagequilt_pool_release(allocator_, fresh));
+    return handle;
   }
 
   void release(MempoolId_t id) {
-    std::lock_guard lock(mutex_);
-    Pool& pool = find(id);
-    if (--pool.uses > 0) return;
-    const pagequilt_pool handle = pool.handle;
-    pools_.erase(id);
+    std::unique_lock lock(mutex_);
+    if (--find(id).uses > 0) return;
+    const auto released = pools_.extract(id);
+    const pagequilt_pool handle = released.mapped().handle;
+    with_graphs_.erase(id);
+    if (reserved_by(allocator_, handle) > 0) undrained_.insert(id);
+    lock.unlock();
     check(pagequilt_pool_release(allocator_, handle));
+  }
+
+  // Whether a pool was released with memory in it, since this was last asked of it or of all.
+  bool take_undrained(MempoolId_t id) {
+    std::lock_guard lock(mutex_);
+    if (id == MempoolId_t{}) return !std::exchange(undrained_, {}).empty();
+    return undrained_.erase(id) != 0;
   }
 
   // Gives segments to a pool that has served nothing yet: its own allocator's, or the driver's.
   void make_plain(MempoolId_t id, uint32_t flags) {
-    std::lock_guard lock(mutex_);
-    Pool& pool = find(id);
-    const pagequilt_pool plain = create(id, pool.source, PAGEQUILT_BACKING_PLAIN, flags);
-    check(pagequilt_pool_release(allocator_, std::exchange(pool.handle, plain)));
+    std::unique_lock lock(mutex_);
+    const Source source = find(id).source;
+    lock.unlock();
+    const pagequilt_pool plain = create_private(source, PAGEQUILT_BACKING_PLAIN, flags);
+    pagequilt_pool replaced;
+    publish(plain, [&] {
+      ids_[plain.id] = id;
+      replaced = std::exchange(find(id).handle, plain);
+    });
+    check(pagequilt_pool_release(allocator_, replaced));
   }
 
   // Sets the backing of later pools, and of requests outside any pool. The default pool's is fixed,
-  // so for any but PAGEQUILT_BACKING_AUTO another pool stands in for it.
+  // so for any but PAGEQUILT_BACKING_AUTO another pool stands in for it. One thread calls at a
+  // time.
   void prefer(uint32_t backing) {
-    std::lock_guard lock(mutex_);
-    if (backing == backing_) return;
-    pagequilt_route route{};
-    if (backing != PAGEQUILT_BACKING_AUTO) {
-      check(pagequilt_route_begin(allocator_, unnamed(backing), {}, &route));
+    if (backing != PAGEQUILT_BACKING_AUTO && stand_ins_.count(backing) == 0) {
+      auto options = versioned<pagequilt_pool_options>();
+      options.backing = backing;
+      pagequilt_pool pool;
+      check(pagequilt_pool_create(allocator_, &options, &pool));
+      publish(pool, [&] { stand_ins_[backing] = pool; });
     }
-    std::swap(route, stand_in_);
+    stand_in_ = backing == PAGEQUILT_BACKING_AUTO ? 0 : stand_ins_.at(backing).id;
     backing_ = backing;
-    if (route.id != 0) check(pagequilt_route_end(allocator_, route));
   }
 
-  void begin_scope(MempoolId_t id, std::function<bool(cudaStream_t)> covers, cudaStream_t current) {
+  // The pool for requests outside PyTorch's pools, or none for the default pool.
+  pagequilt_pool stand_in() const { return {stand_in_.load(std::memory_order_acquire)}; }
+
+  void note_graph_in(MempoolId_t id) {
     std::lock_guard lock(mutex_);
-    end_failed_captures();
-    // PyTorch does not say which scopes are captures. A graph's is opened just before its capture
-    // begins, and is the only kind that does not cover the current stream yet.
-    const bool is_graphs = !covers(current);
-    retain(id);
-    pagequilt_capture capture{};
-    try {
-      if (is_graphs || is_capturing(current)) {
-        check(pagequilt_capture_begin(allocator_, find(id).handle, &capture));
-      }
-    } catch (...) {
-      release(id);
-      throw;
-    }
-    const auto thread = std::this_thread::get_id();
-    scopes_.push_back({id, std::move(covers), thread, current, capture, is_graphs});
-    routing_ = true;
+    with_graphs_.insert(id);
   }
 
-  void end_scope(MempoolId_t id) {
+  // Whether a graph may still be replayed.
+  bool have_graphs() {
     std::lock_guard lock(mutex_);
-    auto newest = [&](bool own) {
-      return std::find_if(scopes_.rbegin(), scopes_.rend(), [&](const Scope& scope) {
-        return scope.pool == id && (!own || scope.thread == std::this_thread::get_id());
-      });
-    };
-    auto scope = newest(true) != scopes_.rend() ? newest(true) : newest(false);
-    TORCH_CHECK(scope != scopes_.rend(), "pagequilt: no requests are being routed to this pool");
-    const pagequilt_capture capture = scope->capture;
-    scopes_.erase(std::next(scope).base());
-    update_routing();
-    end_capture(capture);
-  }
-
-  // PyTorch never ends the scope of a capture that failed. That would stop all trimming, and its
-  // test would go on reading a graph that may have been destroyed.
-  void end_failed_captures() {
-    std::lock_guard lock(mutex_);
-    for (Scope& scope : scopes_) {
-      const bool ours = scope.capture.id != 0 && scope.thread == std::this_thread::get_id();
-      if (!ours || is_capturing(scope.stream)) continue;
-      if (scope.is_graphs) scope.covers = nullptr;
-      end_capture(std::exchange(scope.capture, {}));
-    }
-    update_routing();
+    return !with_graphs_.empty();
   }
 
   void lend_when_out_of_memory(MempoolId_t id, bool lends) {
@@ -127,13 +103,15 @@ class Pools {
   }
 
   void grant_access(DeviceIndex peer) {
-    std::lock_guard lock(mutex_);
-    pagequilt_pool default_pool;
-    check(pagequilt_default_pool(allocator_, &default_pool));
-    grant(default_pool, peer);
-    for (auto& [id, pool] : pools_) grant(pool.handle, peer);
-    for (auto& [backing, pool] : unnamed_) grant(pool, peer);
-    peers_.push_back(peer);
+    std::vector<pagequilt_pool> all(1);
+    check(pagequilt_default_pool(allocator_, &all[0]));
+    {
+      std::lock_guard lock(mutex_);
+      peers_.push_back(peer);
+      for (auto& [id, pool] : pools_) all.push_back(pool.handle);
+      for (auto& [backing, pool] : stand_ins_) all.push_back(pool);
+    }
+    for (pagequilt_pool pool : all) grant(pool, peer);
   }
 
   int uses(MempoolId_t id) {
@@ -146,58 +124,32 @@ class Pools {
     return find(id).handle;
   }
 
-  // PyTorch's id for a pool, even a released one; {0, 0} for the default pool.
+  // The bytes that each pool holds, for those that are not released.
+  std::map<MempoolId_t, uint64_t> reserved() {
+    std::lock_guard lock(mutex_);
+    std::map<MempoolId_t, uint64_t> found;
+    for (auto& [id, pool] : pools_) found[id] = reserved_by(allocator_, pool.handle);
+    return found;
+  }
+
+  // PyTorch's id for a pool, even a released one; {0, 0} for the default pool and its stand-ins.
   MempoolId_t id_of(pagequilt_pool pool) {
     std::lock_guard lock(mutex_);
     auto found = ids_.find(pool.id);
     return found == ids_.end() ? MempoolId_t{} : found->second;
   }
 
-  bool is_released(MempoolId_t id) {
-    std::lock_guard lock(mutex_);
-    auto is_id = [&](const auto& known) { return known.second == id; };
-    return pools_.count(id) == 0 && std::any_of(ids_.rbegin(), ids_.rend(), is_id);
-  }
-
-  // A pool of the given backing that PyTorch takes for a part of the default pool.
-  pagequilt_pool unnamed(uint32_t backing) {
-    std::lock_guard lock(mutex_);
-    if (unnamed_.count(backing) == 0) {
-      auto options = versioned<pagequilt_pool_options>();
-      options.backing = backing;
-      unnamed_.emplace(backing, create(options));
-    }
-    return unnamed_[backing];
-  }
-
-  bool has_captured() const { return has_captured_; }
-
  private:
   struct Pool {
     pagequilt_pool handle;
-    int uses;
     Source source;
-    bool lends;
+    int uses = 0;
+    bool lends = false;
   };
 
-  struct Scope {
-    MempoolId_t pool;
-    std::function<bool(cudaStream_t)> covers;
-    std::thread::id thread;
-    cudaStream_t stream;
-    pagequilt_capture capture;
-    bool is_graphs;
-  };
-
-  static bool is_capturing(cudaStream_t stream) {
-    cudaStreamCaptureStatus status{};
-    return !succeeded(cudaStreamIsCapturing(stream, &status)) ||
-           status != cudaStreamCaptureStatusNone;
-  }
-
-  void update_routing() {
-    routing_ = std::any_of(scopes_.begin(), scopes_.end(),
-                           [](const Scope& scope) { return scope.covers != nullptr; });
+  static pagequilt_pool add_use(Pool& pool) {
+    pool.uses++;
+    return pool.handle;
   }
 
   Pool& find(MempoolId_t id) {
@@ -206,52 +158,54 @@ class Pools {
     return found->second;
   }
 
-  pagequilt_pool create(const pagequilt_pool_options& options) {
-    pagequilt_pool pool;
-    check(pagequilt_pool_create(allocator_, &options, &pool));
-    for (DeviceIndex peer : peers_) grant(pool, peer);
-    return pool;
-  }
-
   // Any of PyTorch's pools keeps its memory until it is released, as a graph's pool does here. An
   // empty capture makes it one.
-  pagequilt_pool create(MempoolId_t id, const Source& source, uint32_t backing, uint32_t flags) {
+  pagequilt_pool create_private(const Source& source, uint32_t backing, uint32_t flags) {
     auto options = versioned<pagequilt_pool_options>();
     options.backing = backing;
     options.flags = flags;
     if (source) take_segments_from(source, options);
-    const pagequilt_pool pool = create(options);
-    pagequilt_capture capture;
-    check(pagequilt_capture_begin(allocator_, pool, &capture));
-    check(pagequilt_capture_abort(allocator_, capture));
-    ids_[pool.id] = id;
+    pagequilt_pool pool;
+    check(pagequilt_pool_create(allocator_, &options, &pool));
+    try {
+      pagequilt_capture capture;
+      check(pagequilt_capture_begin(allocator_, pool, &capture));
+      check(pagequilt_capture_abort(allocator_, capture));
+    } catch (...) {
+      (void)pagequilt_pool_release(allocator_, pool);
+      throw;
+    }
     return pool;
   }
 
-  // A Pool holds the library's one reference, so the capture leaves none.
-  void end_capture(pagequilt_capture capture) {
-    if (capture.id == 0) return;
-    has_captured_ = true;
-    check(pagequilt_capture_abort(allocator_, capture));
+  // Enters a new pool in the tables. Earlier peers get access here, and later ones find it there.
+  template <typename Enter>
+  void publish(pagequilt_pool pool, Enter enter) {
+    std::unique_lock lock(mutex_);
+    enter();
+    const std::vector<DeviceIndex> peers = peers_;
+    lock.unlock();
+    for (DeviceIndex peer : peers) grant(pool, peer);
   }
 
-  // A pool without pages is opened by cudaDeviceEnablePeerAccess instead.
+  // A pool without pages is opened by cudaDeviceEnablePeerAccess instead, and another thread may
+  // have released this one.
   void grant(pagequilt_pool pool, DeviceIndex peer) {
     const pagequilt_status status = pagequilt_pool_grant_peer_access(allocator_, pool, peer);
-    if (status != PAGEQUILT_UNSUPPORTED) check(status);
+    if (status != PAGEQUILT_UNSUPPORTED && status != PAGEQUILT_INVALID_HANDLE) check(status);
   }
 
   const pagequilt_allocator allocator_;
-  std::atomic<bool> routing_{false};
-  std::atomic<bool> has_captured_{false};
-  std::recursive_mutex mutex_;
+  const bool are_plain_;
+  std::atomic<uint32_t> backing_{PAGEQUILT_BACKING_AUTO};
+  std::atomic<uint64_t> stand_in_{0};
+  std::mutex mutex_;
   std::map<MempoolId_t, Pool> pools_;
   std::map<uint64_t, MempoolId_t> ids_;
-  std::vector<Scope> scopes_;
+  std::set<MempoolId_t> with_graphs_;
+  std::set<MempoolId_t> undrained_;
+  std::map<uint32_t, pagequilt_pool> stand_ins_;
   std::vector<DeviceIndex> peers_;
-  std::map<uint32_t, pagequilt_pool> unnamed_;
-  uint32_t backing_ = PAGEQUILT_BACKING_AUTO;
-  pagequilt_route stand_in_{};
 };
 
 }  // namespace pagequilt

@@ -19,29 +19,28 @@ class Snapshots {
       snapshot.external_annotations.assign(annotations_.begin(), annotations_.end());
     }
     devices_.each([&](Device& device) {
-      const auto frozen = device.history.freeze();
-      if (include_traces) snapshot.device_traces[device.index] = device.history.entries();
-      size_t active = 0;
-      for (SegmentInfo& segment : segments_of(device)) {
-        if (pool != MempoolId_t{} && pool != segment.owner_private_pool_id) continue;
-        active += segment.active_size;
-        snapshot.segments.push_back(std::move(segment));
-      }
-      device.history.note_snapshot(active);
+      device.history.read([&] {
+        if (include_traces) snapshot.device_traces[device.index] = device.history.entries();
+        size_t active = 0;
+        for (SegmentInfo& segment : segments_of(device)) {
+          if (pool != MempoolId_t{} && pool != segment.owner_private_pool_id) continue;
+          active += segment.active_size;
+          snapshot.segments.push_back(std::move(segment));
+        }
+        device.history.note_snapshot(active);
+      });
     });
     return snapshot;
   }
 
   void record(bool enabled, CreateContextFn gather, size_t max_entries, RecordContext frames,
-              bool clear, const std::vector<std::string>& skipped_actions) {
+              bool clear, std::set<TraceEntry::Action> skipped) {
     Recording wanted;
     wanted.enabled = enabled;
     wanted.gather = gather;
     wanted.frames = enabled ? frames : RecordContext::NEVER;
     wanted.max_entries = std::max<size_t>(max_entries, 1);
-    for (const auto& action : skipped_actions) {
-      wanted.skipped.set(c10::CachingDeviceAllocator::parseTraceEntryAction(action));
-    }
+    wanted.skipped = std::move(skipped);
     devices_.change_recording(clear, [&](Recording& recording) {
       wanted.trackers = recording.trackers;
       recording = wanted;
@@ -55,7 +54,7 @@ class Snapshots {
 
   void annotate(const std::vector<std::pair<std::string, std::string>>& labels) {
     if (!is_recording()) return;
-    c10::CachingDeviceAllocator::AnnotationEntry entry(c10::cuda::current_device(), 0);
+    release::AnnotationEntry entry(c10::cuda::current_device(), 0);
     entry.time_.t_ = microseconds_now();
     entry.metadata_.insert(labels.begin(), labels.end());
     std::lock_guard lock(mutex_);
@@ -68,7 +67,7 @@ class Snapshots {
   std::mutex mutex_;
   // Zero while no history is recorded.
   std::atomic<size_t> max_annotations_{0};
-  std::deque<c10::CachingDeviceAllocator::AnnotationEntry> annotations_;
+  std::deque<release::AnnotationEntry> annotations_;
 };
 
 }  // namespace pagequilt

@@ -1,6 +1,11 @@
 // The library's handles for one device's PyTorch streams.
+//
+// PyTorch never destroys its own streams. An external one may be destroyed without a word, and a
+// new one may get its address, so each use asks the driver which stream is there now.
 #pragma once
 
+#include <algorithm>
+#include <optional>
 #include <unordered_map>
 
 #include "library.h"
@@ -8,10 +13,18 @@
 namespace pagequilt {
 
 class Streams {
+  struct Adopted;
+
  public:
+  // The handle is good for as long as this lasts.
+  struct Use {
+    pagequilt_stream handle;
+    std::shared_ptr<Adopted> adopted;
+  };
+
   explicit Streams(pagequilt_allocator allocator) : allocator_(allocator) {}
 
-  pagequilt_stream operator[](CUDAStream stream) {
+  Use operator[](CUDAStream stream) {
     struct Cached {
       const Streams* owner;
       c10::StreamId id;
@@ -21,27 +34,88 @@ class Streams {
     const c10::StreamId id = stream.id();
     const uint64_t mixed = (static_cast<uint64_t>(id) + stream.device_index()) * 0x9e3779b97f4a7c15;
     Cached& cached = cache[mixed >> 58];
-    if (C10_UNLIKELY(cached.owner != this || cached.id != id)) cached = {this, id, adopt(stream)};
-    return cached.handle;
+    if (C10_LIKELY(cached.owner == this && cached.id == id)) return {cached.handle, nullptr};
+    // The ids of PyTorch's own streams are zero or odd. An external stream's id is its address.
+    const bool is_external = id != 0 && id % 2 == 0;
+    std::shared_ptr<Adopted> adopted = find_or_adopt(stream.stream(), is_external);
+    if (!is_external) cached = {this, id, adopted->handle};
+    return {adopted->handle, std::move(adopted)};
   }
 
  private:
-  C10_NOINLINE pagequilt_stream adopt(CUDAStream stream) {
-    std::lock_guard lock(mutex_);
-    pagequilt_stream& handle = adopted_[stream.id()];
-    if (handle.id == 0) {
-      // PyTorch never destroys its own streams, whose ids are zero or odd. An external stream's id
-      // is its address.
-      const bool external = stream.id() != 0 && stream.id() % 2 == 0;
-      const uint32_t flags = external ? 0 : PAGEQUILT_STREAM_LONG_LIVED;
-      check(pagequilt_stream_adopt(allocator_, stream.stream(), flags, &handle));
+  // Past this many, the external stream that has gone unused for longest is abandoned. That is safe
+  // if it still exists, too: it comes back as a new stream.
+  static constexpr size_t kMostStreams = 1024;
+
+  // The driver's number for a stream, which no other stream of the process ever has.
+  using Serial = std::optional<unsigned long long>;
+
+  struct Adopted {
+    ~Adopted() {
+      if (handle.id != 0) (void)pagequilt_stream_abandon(allocator, handle);
     }
-    return handle;
+
+    pagequilt_allocator allocator;
+    pagequilt_stream handle;
+    bool is_external;
+    Serial serial;
+    uint64_t last_use;
+  };
+
+  // Asking a stream that is capturing could break the capture.
+  static Serial serial_of(cudaStream_t stream) {
+    unsigned long long serial = 0;
+    if (is_capturing(stream) || !succeeded(cudaStreamGetId(stream, &serial))) return {};
+    return serial;
+  }
+
+  C10_NOINLINE std::shared_ptr<Adopted> find_or_adopt(cudaStream_t native, bool is_external) {
+    // This handle names another stream on each thread. The default stream stands in for each of
+    // them, since it waits for them all and they all wait for it.
+    static thread_local char this_thread;
+    const bool is_per_thread = native == cudaStreamPerThread;
+    const void* key = is_per_thread ? static_cast<void*>(&this_thread) : native;
+    const Serial serial = is_external ? serial_of(native) : Serial{};
+    auto find = [&]() -> std::shared_ptr<Adopted> {
+      const auto found = adopted_.find(key);
+      if (found == adopted_.end()) return nullptr;
+      Adopted& known = *found->second;
+      const bool is_another = !is_external || (serial && serial != known.serial);
+      if (known.is_external && is_another) return nullptr;
+      known.last_use = ++uses_;
+      return found->second;
+    };
+    if (std::lock_guard lock(mutex_); auto known = find()) return known;
+
+    // Declared before the lock, so that streams are abandoned after it is let go.
+    std::shared_ptr<Adopted> replaced, evicted;
+    const std::shared_ptr<Adopted> fresh(new Adopted{allocator_, {}, is_external, serial, 0});
+    const uint32_t flags = is_external ? 0 : PAGEQUILT_STREAM_LONG_LIVED;
+    check(pagequilt_stream_adopt(allocator_, is_per_thread ? nullptr : native, flags,
+                                 &fresh->handle));
+    std::lock_guard lock(mutex_);
+    if (auto known = find()) return known;
+    fresh->last_use = ++uses_;
+    replaced = std::exchange(adopted_[key], fresh);
+    if (adopted_.size() > kMostStreams) evicted = evict();
+    return fresh;
+  }
+
+  // PyTorch has far fewer streams of its own than the most, so this finds an external one.
+  std::shared_ptr<Adopted> evict() {
+    auto rank = [](const auto& entry) {
+      return std::pair(!entry.second->is_external, entry.second->last_use);
+    };
+    const auto oldest = std::min_element(
+        adopted_.begin(), adopted_.end(),
+        [&](const auto& left, const auto& right) { return rank(left) < rank(right); });
+    return std::move(adopted_.extract(oldest).mapped());
   }
 
   const pagequilt_allocator allocator_;
   std::mutex mutex_;
-  std::unordered_map<c10::StreamId, pagequilt_stream> adopted_;
+  std::unordered_map<const void*, std::shared_ptr<Adopted>> adopted_;
+  uint64_t uses_ = 0;
 };
 
 }  // namespace pagequilt

@@ -1,0 +1,68 @@
+"""The compiled backend, once it is PyTorch's allocator, and the settings that the two share."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import re
+import warnings
+from pathlib import Path
+from types import ModuleType
+
+from pagequilt import _variables
+from pagequilt._library import Error
+
+_Warn = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)
+
+
+class Backend:
+    def __init__(self, torch: ModuleType, path: Path) -> None:
+        self._torch = torch
+        self._replaced: str = torch.cuda.get_allocator_backend()
+        self._set_pytorchs_settings = torch._C._accelerator_setAllocatorSettings
+        self._variable_pytorch_read = _variables.in_force()
+        self._warned: set[str] = set()
+        # A PyDLL keeps Python's lock, so that two threads cannot change the settings at once.
+        self._library = ctypes.PyDLL(str(path))
+        self.call("install")
+
+    def call(self, name: str, *arguments: object) -> None:
+        function = getattr(self._library, f"pagequilt_torch_{name}")
+        function.restype = ctypes.c_char_p
+        if failure := function(*arguments):
+            raise Error(failure.decode(errors="replace"))
+
+    def follow_settings(self) -> None:
+        """PyTorch's allocator reads new settings as it goes, so no allocator is told of them."""
+
+        @functools.wraps(self._set_pytorchs_settings)
+        def change_both(text: str) -> None:
+            self._tell_pytorch(text)
+            self.call("change_settings", text.encode())
+
+        self._torch._C._accelerator_setAllocatorSettings = change_both  # type: ignore[attr-defined]
+        self._read_variables()
+        # A script may set them at any time until CUDA is initialised.
+        self._torch.cuda._lazy_call(self._read_variables)
+
+    def _tell_pytorch(self, text: str) -> None:
+        # PyTorch asserts that `backend` names the allocator in use, which it did until the install.
+        self._set_pytorchs_settings(re.sub(rf"\bbackend\s*:\s*{self._replaced}\s*(,|$)", "", text))
+
+    def _read_variables(self) -> None:
+        _variables.restore()
+        if (text := _variables.in_force()) != self._variable_pytorch_read:
+            self._tell_pytorch(text)
+            self._variable_pytorch_read = text
+        messages: list[str] = []
+        warn = _Warn(lambda _, message: messages.append(message.decode(errors="replace")))
+        expandable = ctypes.c_bool()
+        # A bad setting is named at the first request, so that a job which makes none still runs.
+        with contextlib.suppress(Error):
+            self.call("read_variables", warn, ctypes.byref(expandable))
+            _variables.say_expandable(expandable.value)
+        for message in messages:
+            if message not in self._warned:
+                self._warned.add(message)
+                warnings.warn(f"pagequilt: {message}", stacklevel=1)
