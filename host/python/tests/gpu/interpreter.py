@@ -1,4 +1,7 @@
-"""Runs a program of `random_programs` on the GPU, with whichever allocator is installed."""
+"""Runs a program of `random_programs`, with whichever allocator is installed.
+
+It only fills, copies and spins, so it runs on the stand-in too.
+"""
 
 import functools
 import threading
@@ -7,9 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
-from random_programs import ELEMENT_BYTES, MIB, SAMPLES, STREAMS, generate
+from random_programs import ELEMENT_BYTES, MIB, SHORTEST, STREAMS, generate
 
 CYCLES_A_MILLISECOND = 2_000_000
+# A read copies this many pieces, evenly spaced from the tensor's start to its end.
+PIECES = 4
 # A graph reads the start of its tensor, so that its pool is a small part of the cap.
 LONGEST_GRAPH_INPUT = 3 * MIB // ELEMENT_BYTES
 
@@ -37,7 +42,8 @@ class Interpreter:
         self.program = program
         self.tensors, self.last_uses, self.pools, self.graphs = {}, {}, {}, {}
         self.owed_waits = defaultdict(list)
-        self.samples = torch.zeros(len(program.expected), SAMPLES, dtype=torch.int32, device="cuda")
+        shape = len(program.expected), PIECES, SHORTEST
+        self.samples = torch.zeros(shape, dtype=torch.int32, device="cuda")
         # While any thread captures or uses a pool, PyTorch's allocator may forget a
         # `record_stream`, and cannot release memory. Other steps go on meanwhile.
         self.outside_scopes = threading.Lock()
@@ -54,7 +60,7 @@ class Interpreter:
                 list(threads.map(self.take, phase))
         torch.cuda.synchronize()
         self.set_cap(self.device_bytes)
-        reads = [(min(row), max(row)) for row in self.samples.tolist()]
+        reads = [(min(row), max(row)) for row in self.samples.cpu().flatten(1).tolist()]
         return Outcome(reads, torch.cuda.memory_stats()["num_alloc_retries"] > 0, self.ran_out)
 
     def take(self, steps):
@@ -77,8 +83,9 @@ class Interpreter:
                 self.set_cap(self.cap + self.cap // 8)
 
     def sample(self, tensor, slot):
-        stride = (len(tensor) - 1) // (SAMPLES - 1)
-        self.samples[slot].copy_(tensor.as_strided((SAMPLES,), (stride,)))
+        for index, piece in enumerate(self.samples[slot]):
+            start = (len(tensor) - SHORTEST) * index // (PIECES - 1)
+            piece.copy_(tensor[start : start + SHORTEST])
 
     def note_use(self, stream, name):
         self.last_uses[name] = streams()[stream].record_event()
@@ -114,9 +121,10 @@ class Interpreter:
         with on(stream):
             torch.cuda._sleep(milliseconds * CYCLES_A_MILLISECOND)
 
-    def increment(self, stream, name):
+    def write(self, stream, name, value):
         with on(stream):
-            self.tensors[name].add_(1)
+            self.tensors[name].fill_(value)
+        self.note_use(stream, name)
 
     def read(self, stream, name, slot):
         with on(stream):
@@ -142,13 +150,13 @@ class Interpreter:
             self.pools.pop(pool, None)
 
     def capture(self, graph, name):
-        """Captures `2 * tensor + 1`. `torch.cuda.graph` would first wait for the device."""
+        """Captures a copy through a temporary. `torch.cuda.graph` would wait for the device."""
         source = self.tensors[name][:LONGEST_GRAPH_INPUT]
         with self.outside_scopes, on(STREAMS):
             captured = torch.cuda.CUDAGraph()
             captured.capture_begin(capture_error_mode="thread_local")
-            doubled = torch.add(source, source, out=self.empty(len(source)))
-            output = torch.add(doubled, 1, out=self.empty(len(source)))
+            temporary = self.empty(len(source)).copy_(source)
+            output = self.empty(len(source)).copy_(temporary)
             captured.capture_end()
         self.graphs[graph] = captured, output
 
@@ -167,9 +175,9 @@ class Interpreter:
 @functools.cache
 def lasting_graph():
     """PyTorch allocates its random state for the first live graph. That must not meet a cap."""
-    graph, counter = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    graph, target = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
     with torch.cuda.graph(graph, stream=streams()[STREAMS]):
-        counter.add_(1)
+        target.fill_(1)
     return graph
 
 

@@ -15,8 +15,7 @@ MIB = 1 << 20
 STREAMS = 6
 POOLS = 2
 ELEMENT_BYTES = 4
-# How many evenly spaced elements a read takes, and so the least length of a tensor.
-SAMPLES = 128
+SHORTEST = 128
 
 PHASES = 4
 STEPS_A_PHASE = 25
@@ -91,7 +90,7 @@ class Generator:
 
     def create(self):
         largest = self.random.choice([MIB, self.budget // 12, self.budget // 3, self.budget // 3])
-        length = self.random.randint(SAMPLES, largest // ELEMENT_BYTES)
+        length = self.random.randint(SHORTEST, largest // ELEMENT_BYTES)
         size = length * ELEMENT_BYTES
         while sum(tensor.size for tensor in self.tensors) + size > self.budget:
             self.drop_any()
@@ -112,10 +111,10 @@ class Generator:
         self.hand_over(tensor, stream)
         if delay:
             self.emit(tensor.owner, "delay", stream, delay)
+        self.emit(tensor.owner, "read", stream, tensor.name, self.expect(tensor.value))
         if self.random.random() < 0.4:
             tensor.value += 1
-            self.emit(tensor.owner, "increment", stream, tensor.name)
-        self.emit(tensor.owner, "read", stream, tensor.name, self.expect(tensor.value))
+            self.emit(tensor.owner, "write", stream, tensor.name, tensor.value)
 
     def use(self):
         delay = self.milliseconds() if self.random.random() < 0.2 else 0
@@ -165,7 +164,7 @@ class Generator:
         stream = self.random.choice(self.streams)
         self.hand_over(tensor, stream)
         self.emit(tensor.owner, "delay", stream, self.milliseconds())
-        slot = self.expect(2 * tensor.value + 1)
+        slot = self.expect(tensor.value)
         self.emit(tensor.owner, "replay", stream, tensor.graph, tensor.name, slot)
         if self.random.random() < 0.3:
             self.emit(tensor.owner, "drop_graph", tensor.graph)

@@ -25,6 +25,10 @@ def post_a_receive():
         return torch.cuda.current_stream().record_event()
 
 
+def values(tensor):
+    return {int(each) for each in tensor.cpu().aminmax()}
+
+
 def fill_free_memory(value):
     """Makes requests that no cached block fits, and that take whatever memory may move."""
     return [empty(size * MIB).fill_(value) for size in (3, 30, 100, 200)]
@@ -73,14 +77,15 @@ def test_a_graph_keeps_working_after_its_streams_warm_up_buffer_is_dropped():
     side = torch.cuda.Stream()
     with torch.cuda.stream(side):
         buffers = [empty(32 * MIB)]
-    graph, total = capture(lambda: buffers[0].fill_(1).view(torch.int8).max(), stream=side)
+    graph, copy = capture(lambda: buffers[0].fill_(1).clone(), stream=side)
     buffers.clear()
     others = fill_free_memory(7)
     graph.replay()
-    assert total.item() == 1
-    assert [other.min().item() for other in others] == [7] * len(others)
+    assert values(copy) == {1}
+    assert [values(other) for other in others] == [{7}] * len(others)
 
 
+@pytest.mark.needs_gpu("cuBLAS")
 def test_a_graph_keeps_working_after_cublas_workspaces_are_cleared():
     """`torch.compile` clears them whenever it records. A product this long needs its workspace."""
     side, rows = torch.cuda.Stream(), ones(64 << 16).view(64, -1).half() / 256
@@ -91,8 +96,8 @@ def test_a_graph_keeps_working_after_cublas_workspaces_are_cleared():
     torch._C._cuda_clearCublasWorkspaces()
     others = fill_free_memory(7)
     graph.replay()
-    assert product.unique().tolist() == [1]
-    assert [other.aminmax() for other in others] == [(7, 7)] * len(others)
+    assert values(product) == {1}
+    assert [values(other) for other in others] == [{7}] * len(others)
 
 
 def test_a_capture_survives_the_gap_between_its_scopes():
@@ -109,11 +114,11 @@ def test_a_capture_survives_the_gap_between_its_scopes():
         with ThreadPoolExecutor(1) as thread:
             thread.submit(miss).result()
         torch._C._cuda_beginAllocateCurrentStreamToPool(0, pool)
-        return source + 1
+        return source.clone()
 
     graph, result = capture(with_a_gap, pool, capture_error_mode="thread_local")
     graph.replay()
-    assert result.unique().tolist() == [2]
+    assert values(result) == {1}
 
 
 def test_an_external_stream_can_make_its_first_request_in_a_capture():
@@ -125,23 +130,23 @@ def test_an_external_stream_can_make_its_first_request_in_a_capture():
         origin = torch.cuda.current_stream()
         joined.wait_stream(origin)
         with torch.cuda.stream(joined):
-            result = source + 1
+            result = source.clone()
         origin.wait_stream(joined)
         return result
 
     graph, result = capture(on_the_external_stream)
     graph.replay()
-    assert result.unique().tolist() == [2]
+    assert values(result) == {1}
 
 
 def test_the_per_thread_default_stream_serves_tensors():
     with torch.cuda.stream(torch.cuda.ExternalStream(PER_THREAD_STREAM)):
         source = ones()
         keep_busy()
-        result = source + 1
+        result = source.clone()
         del source
         fill_free_memory(7)
-        assert result.unique().tolist() == [2]
+        assert values(result) == {1}
 
 
 def test_a_stream_under_two_names_reuses_its_own_memory():
@@ -167,5 +172,5 @@ def test_recording_one_reader_does_not_expose_a_tensor_to_another():
     del source
     others = fill_free_memory(7)
     torch.cuda.synchronize()
-    assert copy.aminmax() == (1, 1)
-    assert others[-1].aminmax() == (7, 7)
+    assert values(copy) == {1}
+    assert values(others[-1]) == {7}

@@ -12,6 +12,7 @@ from support import MIB, capture, keep_busy
 
 pytestmark = [
     pytest.mark.uninstalled,
+    pytest.mark.needs_gpu("what CuPy's own copy of the runtime needs"),
     pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="CuPy is not installed"),
 ]
 

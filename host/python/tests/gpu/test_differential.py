@@ -10,12 +10,14 @@ import interpreter
 import pytest
 import workers
 from random_programs import generate
+from support import KERNELS_RUN
 from workers import PYTORCH, Failure, Worker
 
 pytestmark = pytest.mark.uninstalled
 
 FIRST_SEED = int(os.environ.get("PAGEQUILT_FIRST_SEED", "0"))
-SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("PAGEQUILT_SEEDS", "500")))
+COUNT = int(os.environ.get("PAGEQUILT_SEEDS", "500" if KERNELS_RUN else "40"))
+SEEDS = range(FIRST_SEED, FIRST_SEED + COUNT)
 # The processes take turns on the GPU, so more would only wait for each other.
 PROCESSES = 4
 # A program that fails may lose the device, and a new process takes about a second.

@@ -8,7 +8,7 @@ import workers
 from training import Rank, Size, Variant, train, with_ddp, with_fsdp1, with_fsdp2
 from workers import PYTORCH, Worker
 
-pytestmark = pytest.mark.uninstalled
+pytestmark = [pytest.mark.uninstalled, pytest.mark.needs_gpu]
 
 SLOW_OPTIMIZER = 10**8
 

@@ -3,6 +3,7 @@
 The caller must not have used CUDA, nor installed pagequilt.
 """
 
+import ctypes
 import faulthandler
 import multiprocessing
 import os
@@ -15,6 +16,7 @@ from multiprocessing.connection import wait
 
 import pagequilt
 import pytest
+from support import KERNELS_RUN
 
 # In the place of pagequilt's settings: PyTorch's own allocator.
 PYTORCH = None
@@ -46,7 +48,10 @@ def serve(worker, arguments, pipe):
     for argument in arguments:
         signal.alarm(SECONDS_A_CALL)
         try:
-            pipe.send(worker.function(argument))
+            result = worker.function(argument)
+            if not KERNELS_RUN:
+                assert ctypes.CDLL("libcuda.so.1").stand_in_judge() == 0, "the mock saw a violation"
+            pipe.send(result)
         except Exception:
             pipe.send(Failure(traceback.format_exc()))
             # The device may be lost, and then destructors abort.
