@@ -162,8 +162,10 @@ def install() -> None:
     cupy = _cupy()
     cupy.cuda.set_allocator(_allocate)
     with _opening:
-        if not isinstance(cupy._default_memory_pool, _DefaultPool):
-            cupy._default_memory_pool = _DefaultPool(cupy._default_memory_pool)
+        # These names are private to CuPy. Arrays can be served without them.
+        pool = getattr(cupy, "_default_memory_pool", None)
+        if pool is not None and not isinstance(pool, _DefaultPool):
+            cupy._default_memory_pool = _DefaultPool(pool)
             _declare_captures(cupy.cuda.stream._BaseStream)
 
 
