@@ -1,7 +1,8 @@
 //! Choosing the idle pages that move to fill a claim's holes.
 
+use super::shelves::ShelfIx;
 use super::zones::GROWABLE;
-use super::{BlockIx, Claim, Heap, Need, State, ZoneIx};
+use super::{BlockIx, Claim, Heap, Need, State, Window, ZoneIx};
 use crate::platform::Storage;
 
 /// Slots to cut whole pages out of a free block.
@@ -10,7 +11,50 @@ pub(super) const DONOR_SLOTS: u32 = 2;
 /// How many free blocks of a shelf are looked at for one that ends at a hole.
 const EDGES_TRIED: usize = 128;
 
+/// How many donors are chosen at a time.
+const BATCH: usize = 64;
+
 impl<S: Storage> Heap<S> {
+    /// The free blocks whose pages may move to `need`, from its own pool or from the others.
+    fn donor_shelves(
+        &self,
+        need: &Need,
+        own_pool: bool,
+    ) -> impl Iterator<Item = (ZoneIx, ShelfIx)> {
+        (self.zones.indices())
+            .filter(move |&zone| (self.zones[zone].pool == need.pool) == own_pool)
+            .filter(|&zone| self.may_donate(zone, need))
+            .flat_map(|zone| self.shelves_for(zone, need.stream).map(move |shelf| (zone, shelf)))
+    }
+
+    /// How many idle pages outside a window could move into it, up to `wanted`.
+    pub(crate) fn movable_pages(
+        &self,
+        need: &Need,
+        window: &Window,
+        wanted: u64,
+        own_pool: bool,
+    ) -> u64 {
+        let mut found = 0;
+        for (zone, shelf) in self.donor_shelves(need, own_pool) {
+            let page_size = self.zones[zone].page_size;
+            for block in self.smallest_first(shelf, page_size) {
+                if found >= wanted {
+                    return wanted;
+                }
+                if self.is_finished(block) || self.may_move_busy(zone, need) {
+                    let idle = self.whole_pages(block);
+                    let (start, end) = (window.start, window.start + need.size);
+                    let overlaps = start < idle.end && idle.start < end;
+                    let used =
+                        if overlaps { self.whole_pages_within(block, start..end) } else { 0 };
+                    found += (idle.end - idle.start) / page_size - used;
+                }
+            }
+        }
+        found.min(wanted)
+    }
+
     /// Claims idle pages, of the requester's pool or of the others, until `wanted` will move.
     /// Returns how many it added.
     pub(super) fn claim_donors(
@@ -21,31 +65,46 @@ impl<S: Storage> Heap<S> {
         own_pool: bool,
     ) -> u64 {
         let before = claim.moved;
-        for zone in self.zones.indices() {
-            if (self.zones[zone].pool == need.pool) != own_pool || !self.may_donate(zone, need) {
-                continue;
+        loop {
+            let batch = self.choose_donors(need, wanted - claim.moved, own_pool);
+            for &block in &batch {
+                if self.spare_blocks() < DONOR_SLOTS {
+                    return claim.moved - before;
+                }
+                self.claim_donor(claim, block, wanted - claim.moved);
             }
-            for shelf in self.shelves_for(zone, need.stream) {
-                // Smallest blocks first: the large ones are the likeliest to serve a hit. Those that
-                // end at a hole go before the rest, since taking their pages cuts no run in two.
-                for (at_holes, mut tries) in [(true, EDGES_TRIED), (false, usize::MAX)] {
-                    self.visit_shelf(shelf, self.zones[zone].page_size, |heap, block| {
-                        let more = claim.moved < wanted && heap.spare_blocks() >= DONOR_SLOTS;
-                        let due =
-                            !at_holes || !heap.blocks[heap.blocks[block].after].state.is_backed();
-                        if more
-                            && due
-                            && (heap.is_finished(block) || heap.may_move_busy(zone, need))
-                        {
-                            heap.claim_donor(claim, block, wanted - claim.moved);
-                        }
-                        tries -= 1;
-                        more && tries > 0
-                    });
+            if !batch.is_full() {
+                return claim.moved - before;
+            }
+        }
+    }
+
+    /// Smallest blocks first: the large ones are the likeliest to serve a hit. Those that end at a
+    /// hole go before the rest, since taking their pages cuts no run in two.
+    fn choose_donors(
+        &self,
+        need: &Need,
+        mut pages: u64,
+        own_pool: bool,
+    ) -> heapless::Vec<BlockIx, BATCH> {
+        let mut batch = heapless::Vec::new();
+        for (zone, shelf) in self.donor_shelves(need, own_pool) {
+            let page_size = self.zones[zone].page_size;
+            let at_holes = (self.smallest_first(shelf, page_size).take(EDGES_TRIED))
+                .filter(|&block| !self.blocks[self.blocks[block].after].state.is_backed());
+            for block in at_holes.chain(self.smallest_first(shelf, page_size)) {
+                if pages == 0 || batch.is_full() {
+                    return batch;
+                }
+                let idle = self.whole_pages(block);
+                let movable = self.is_finished(block) || self.may_move_busy(zone, need);
+                if movable && !idle.is_empty() && !batch.contains(&block) {
+                    pages = pages.saturating_sub((idle.end - idle.start) / page_size);
+                    batch.extend([block]);
                 }
             }
         }
-        claim.moved - before
+        batch
     }
 
     fn may_donate(&self, zone: ZoneIx, need: &Need) -> bool {

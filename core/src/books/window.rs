@@ -84,7 +84,7 @@ impl<S: Storage> Heap<S> {
     }
 
     /// How many of a block's whole pages `range` touches.
-    fn whole_pages_within(&self, block: BlockIx, range: Range<u64>) -> u64 {
+    pub(crate) fn whole_pages_within(&self, block: BlockIx, range: Range<u64>) -> u64 {
         let region = &self.regions[self.blocks[block].region];
         if region.page_size == 0 {
             return 0;

@@ -190,24 +190,32 @@ impl<P: Platform> Work<'_, P> {
             let may_unmap = attempt.may_unmap(heap).is_ok() && heap.may_unmap();
             let may_move = has_room && (may_unmap || heap.policy.double_maps());
             let terms = Terms { room, slack: slack.saturating_sub(reserved), may_move };
-            let claim = match heap.claim(window, need, terms)? {
-                Ok(claim) => claim,
-                Err(_) if !has_room => return Err(Error::TableFull(TableName::Mappings)),
-                Err(bytes) => return Ok(Plan::Short(bytes)),
+            let short = |bytes| match has_room {
+                true => Ok(Plan::Short(bytes)),
+                false => Err(Error::TableFull(TableName::Mappings)),
             };
-            let created = claim.created * heap.zones[need.zone].page_size;
+            let page_size = heap.regions[heap.blocks[window.first].region].page_size;
+            let (room, pool_room) = (room / page_size, heap.pool_room(need.pool) / page_size);
+            let spare = (terms.slack / page_size).min(room).min(pool_room);
+            let wanted = if may_move { window.unmapped.saturating_sub(spare) } else { 0 };
+            let own = heap.movable_pages(need, &window, wanted, true);
+            let others = heap.movable_pages(need, &window, wanted - own, false);
+            let (new_to_pool, creates) = (window.unmapped - own, window.unmapped - own - others);
+            let lacking = creates.saturating_sub(room).max(new_to_pool.saturating_sub(pool_room));
+            if lacking > 0 {
+                return short(lacking * page_size);
+            }
+            let created = creates * heap.zones[need.zone].page_size;
             let excess = (reserved + created).saturating_sub(heap.growth_bound(need.size));
             if bounded && created > 0 && excess > 0 {
-                heap.withdraw(&claim);
                 return Ok(Plan::OverBound(excess));
             }
             if created > 0
                 && let Some(other) = heap.on_idle_small_pages(need, created)
             {
-                heap.withdraw(&claim);
                 return Ok(Plan::Elsewhere(other));
             }
-            Ok(Plan::Claimed(claim))
+            heap.claim(window, need, terms)?.map_or_else(short, |claim| Ok(Plan::Claimed(claim)))
         })
     }
 
