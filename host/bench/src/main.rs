@@ -6,7 +6,7 @@ mod threads;
 
 use clap::{Parser, Subcommand};
 use pagequilt_bench::Result;
-use pagequilt_bench::memory::measure;
+use pagequilt_bench::memory::{Footprint, measure};
 use pagequilt_bench::workloads::{MANY_STREAMS, ONE_STREAM, OTHER_JOBS, Workload};
 use pagequilt_runtime::mock::Lag;
 use pagequilt_runtime::{Config, Device, DeviceChoice};
@@ -28,6 +28,8 @@ struct Arguments {
 enum Benchmark {
     /// Reserved over requested bytes on the mock: the traces in a folder, and synthetic workloads
     Memory { traces: PathBuf },
+    /// A hash of every address and driver call of each trace, under both lags and each backing
+    Records { traces: PathBuf },
     /// The time of a trace's operations, warm and cold
     Speed { trace: PathBuf },
     /// Allocate-free pairs a second on 1 to 32 threads
@@ -47,6 +49,7 @@ fn main() -> Result<()> {
     }
     match benchmark {
         Benchmark::Memory { traces } => print_memory(&traces, &conf),
+        Benchmark::Records { traces } => print_records(&traces),
         Benchmark::Speed { trace } => speed::report(&Workload::open(&trace)?, &device, &conf),
         Benchmark::Threads => threads::report_rates(&device, &conf),
         Benchmark::Latency => threads::report_latency(&device, &conf),
@@ -82,4 +85,22 @@ fn print_memory(traces: &Path, config: &Config) -> Result<()> {
     print("phases", &Workload::phases(1, false))?;
     print("phases, survivors stay", &Workload::phases(1, true))?;
     print("pins", &Workload::pins(1))
+}
+
+fn print_records(traces: &Path) -> Result<()> {
+    let settings = [
+        "",
+        "expandable_segments:False",
+        "backend:cudaMallocAsync",
+        "shareable:True",
+        "cross_stream:all_finished",
+    ];
+    for name in ONE_STREAM.into_iter().chain(MANY_STREAMS).chain(OTHER_JOBS) {
+        let workload = Workload::named(traces, name)?;
+        for (text, lag) in settings.iter().flat_map(|&it| [(it, Lag::Idle), (it, Lag::Manual)]) {
+            let Footprint { record, ratio, .. } = measure(&workload, &text.parse()?, lag)?;
+            println!("{record:016x} {ratio:.3} {name} {lag:?} {text}");
+        }
+    }
+    Ok(())
 }

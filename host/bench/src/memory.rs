@@ -6,6 +6,8 @@ use pagequilt_files::trace::Event;
 use pagequilt_runtime::hal::Device as _;
 use pagequilt_runtime::mock::{Call, Lag, MockDevice, Profile};
 use pagequilt_runtime::{Allocator, Block, Config};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 /// What a pass took.
@@ -23,12 +25,20 @@ pub struct Footprint {
     pub unmaps: u64,
     /// Requests that needed more than the cache.
     pub misses: u64,
+    /// A hash of every block's address, every range that was mapped or unmapped, and every driver
+    /// call, in order. A change to the core that alters no behaviour leaves it as it is.
+    pub record: u64,
 }
 
 /// Runs a workload. With [`Lag::Manual`], streams finish only where somebody waits.
 pub fn measure(workload: &Workload, config: &Config, lag: Lag) -> Result<Footprint> {
     let device = MockDevice::builder(Profile::Cuda).total_bytes(1 << 38).lag(lag).build();
     let allocator = Allocator::builder().config(config.clone()).build(device.clone())?;
+    let record = Arc::new(Mutex::new(DefaultHasher::new()));
+    let calls = record.clone();
+    device.set_hook(move |call| _ = calls.lock().map(|mut record| call.hash(&mut *record)));
+    allocator.record_history(true);
+    let mut history = Vec::new();
     let streams: Vec<_> = (0..workload.streams)
         .map(|_| allocator.create_stream())
         .collect::<std::result::Result<_, _>>()?;
@@ -67,8 +77,14 @@ pub fn measure(workload: &Workload, config: &Config, lag: Lag) -> Result<Footpri
             }
             other => return Err(format!("cannot replay {other:?}").into()),
         }
+        if matches!(event, Event::Step) {
+            allocator.drain_history(&mut history);
+        }
     }
     allocator.check()?;
+    allocator.drain_history(&mut history);
+    let mut record = record.lock().map_err(|_| "the hook panicked")?.clone();
+    history.iter().for_each(|event| (event.kind, event.address, event.size).hash(&mut record));
     let steps = at_steps.len() - 1;
     let (from, to) = (at_steps[steps / 2], at_steps[steps]);
     let a_step = |count: u64| count as f64 / (steps - steps / 2).max(1) as f64;
@@ -79,5 +95,6 @@ pub fn measure(workload: &Workload, config: &Config, lag: Lag) -> Result<Footpri
         maps: device.calls(Call::Map),
         unmaps: device.calls(Call::Unmap),
         misses: allocator.stats().misses,
+        record: record.finish(),
     })
 }
