@@ -24,7 +24,7 @@ class Outcome:
     # The least and the greatest element that each read saw.
     reads: list
     met_the_cap: bool
-    ran_out: bool
+    refusals: int
 
 
 @functools.cache
@@ -48,7 +48,7 @@ class Interpreter:
         # `record_stream`, and cannot release memory. Other steps go on meanwhile.
         self.outside_scopes = threading.Lock()
         self.device_bytes = torch.cuda.get_device_properties().total_memory
-        self.cap, self.ran_out = self.device_bytes, False
+        self.cap = self.device_bytes
         torch.cuda.synchronize()
 
     def run(self):
@@ -61,7 +61,8 @@ class Interpreter:
         torch.cuda.synchronize()
         self.set_cap(self.device_bytes)
         reads = [(min(row), max(row)) for row in self.samples.cpu().flatten(1).tolist()]
-        return Outcome(reads, torch.cuda.memory_stats()["num_alloc_retries"] > 0, self.ran_out)
+        stats = torch.cuda.memory_stats()
+        return Outcome(reads, stats["num_alloc_retries"] > 0, stats["num_ooms"])
 
     def take(self, steps):
         for name, *arguments in steps:
@@ -79,7 +80,6 @@ class Interpreter:
             except torch.OutOfMemoryError:
                 if self.cap == self.device_bytes:
                     raise
-                self.ran_out = True
                 self.set_cap(self.cap + self.cap // 8)
 
     def sample(self, tensor, slot):

@@ -139,6 +139,7 @@ def test_an_external_stream_can_make_its_first_request_in_a_capture():
     assert values(result) == {1}
 
 
+@pytest.mark.needs_gpu("the per-thread default stream")
 def test_the_per_thread_default_stream_serves_tensors():
     with torch.cuda.stream(torch.cuda.ExternalStream(PER_THREAD_STREAM)):
         source = ones()

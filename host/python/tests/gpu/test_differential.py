@@ -67,11 +67,12 @@ def test_random_programs_give_the_same_results_on_both_allocators():
     assert all(ours[seed].reads == theirs[seed].reads for seed in SEEDS)
 
     met_the_cap = sum(each.met_the_cap for each in ours.values())
-    ran_out = [sum(each.ran_out for each in either.values()) for either in (ours, theirs)]
-    print(f"of {len(SEEDS)}, {met_the_cap} met the cap and {ran_out[0]} ran out;", end=" ")
-    print(f"on PyTorch's allocator {ran_out[1]} ran out", flush=True)
-    assert met_the_cap >= len(SEEDS) // 10
-    assert ran_out[0] <= ran_out[1]
+    refusals = [sum(each.refusals for each in either.values()) for either in (ours, theirs)]
+    print(
+        f"{met_the_cap} of {COUNT} met the cap. Ours and PyTorch's refused: {refusals}", flush=True
+    )
+    assert met_the_cap >= COUNT // 10
+    assert refusals[0] <= refusals[1]
 
 
 @pytest.mark.parametrize(
