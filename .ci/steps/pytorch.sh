@@ -10,6 +10,8 @@ trap 'rm -rf "$job"' EXIT
 export PATH=$job/bin:$PATH PAGEQUILT_CACHE_DIR=$job/cache PAGEQUILT_CXXFLAGS="-Wall -Wextra -Werror"
 # The tests already use every core.
 export OMP_NUM_THREADS=1
+# Or each process that a test starts would compile PyTorch's Python anew.
+unset PYTHONDONTWRITEBYTECODE
 
 # Takes what to install.
 test_with() {

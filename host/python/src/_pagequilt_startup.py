@@ -69,6 +69,11 @@ def arm() -> None:
     """Installs pagequilt under each library, now or on its import."""
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
+    # A parent's install changed PyTorch's variables. This script is to find the user's own.
+    if "PAGEQUILT_REWRITTEN" in os.environ and "torch" not in sys.modules:
+        from pagequilt._variables import restore
+
+        restore()
     for library in _LIBRARIES:
         if library in sys.modules:
             _install(library)

@@ -161,6 +161,14 @@ def test_a_child_keeps_its_path_and_its_sitecustomize(python, environment):
     assert (launched.stdout, launched.stderr) == (alone.stdout, alone.stderr)
 
 
+def test_a_child_starts_with_the_users_own_settings_for_pytorch(python):
+    show = "import os; print(os.environ['PYTORCH_ALLOC_CONF'], flush=True)"
+    rewrite = "from pagequilt._variables import say_expandable; say_expandable(True)"
+    program = f"{rewrite}; {show}; {starting(show)}"
+    done = python("-m", "pagequilt", "-c", program, PYTORCH_ALLOC_CONF="max_split_size_mb:40")
+    assert done.stdout == "max_split_size_mb:40,expandable_segments:True\nmax_split_size_mb:40\n"
+
+
 def test_a_child_can_be_left_out(python, environment):
     program = starting(COUNT, env="os.environ | {'PAGEQUILT_ENABLE': '0'}")
     done = python("-m", "pagequilt", "-c", program, **environment("job", installed=True))
