@@ -15,7 +15,7 @@ use std::str::FromStr;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DeviceChoice {
-    /// The first NVIDIA GPU, else the first AMD one. The mock, if no driver reports a GPU.
+    /// The first NVIDIA GPU, else the first AMD one. The mock, if there is no driver or no GPU.
     #[default]
     Auto,
     /// A simulated 80 GiB device.

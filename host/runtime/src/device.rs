@@ -35,17 +35,12 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// If the driver or the device is missing. Even under [`DeviceChoice::Auto`], a GPU that is
-    /// there and does not open is an error: the mock's addresses would be of no use in its place.
+    /// If the driver or the device is missing. Even under [`DeviceChoice::Auto`], a driver or a GPU
+    /// that is there and does not start is an error: the mock's addresses are of no use in its place.
     pub fn open(choice: DeviceChoice) -> Result<Self, OpenError> {
         Ok(match choice {
-            DeviceChoice::Auto if matches!(CudaDevice::count(), Ok(1..)) => {
-                CudaDevice::open(0)?.into()
-            }
-            DeviceChoice::Auto if matches!(HipDevice::count(), Ok(1..)) => {
-                HipDevice::open(0)?.into()
-            }
-            DeviceChoice::Auto | DeviceChoice::Mock => MockDevice::new(Profile::Cuda).into(),
+            DeviceChoice::Auto => Self::open(first_present()?)?,
+            DeviceChoice::Mock => MockDevice::new(Profile::Cuda).into(),
             DeviceChoice::Cuda(ordinal) => CudaDevice::open(ordinal)?.into(),
             DeviceChoice::Hip(ordinal) => HipDevice::open(ordinal)?.into(),
         })
@@ -71,6 +66,24 @@ impl Device {
             Self::Other(_) => None,
         }
     }
+}
+
+type CountDevices = fn() -> Result<usize, pagequilt_hal_support::OpenError>;
+
+const VENDORS: &[(DeviceChoice, CountDevices)] =
+    &[(DeviceChoice::Cuda(0), CudaDevice::count), (DeviceChoice::Hip(0), HipDevice::count)];
+
+/// One vendor's broken driver does not hide the other's GPU, but it does rule out the mock.
+fn first_present() -> Result<DeviceChoice, OpenError> {
+    let mut broken = None;
+    for &(first_gpu, count) in VENDORS {
+        match count() {
+            Ok(1..) => return Ok(first_gpu),
+            Err(error) if !error.is_absence() => broken = broken.or(Some(error)),
+            Ok(0) | Err(_) => {}
+        }
+    }
+    broken.map_or(Ok(DeviceChoice::Mock), |error| Err(error.into()))
 }
 
 static_assertions::assert_impl_all!(Device: Send, Sync);
