@@ -76,7 +76,7 @@ impl Stream {
     /// buffers, and is not capturing when the last of them is dropped.
     pub unsafe fn adopt_raw(allocator: &Arc<Allocator>, stream: sys::CUstream) -> Result<Self> {
         // SAFETY: the handle is released when the last holder is dropped, as the caller expects.
-        let handle = unsafe { cuda_device(allocator)?.adopt_raw_stream(stream) }?;
+        let handle = unsafe { cuda_device(allocator)?.adopt_lasting_raw_stream(stream) }?;
         Self::register(allocator, handle, StreamOptions::default())
     }
 
@@ -112,7 +112,8 @@ impl Stream {
     ///
     /// # Safety
     ///
-    /// The values are unset: write them before reading them.
+    /// The values are unset: write them before reading them. If the request goes to an arena or a
+    /// custom pool, that pool's addresses are memory that the GPU may use.
     #[inline]
     pub unsafe fn alloc<T: DeviceRepr>(&self, len: usize) -> Result<Buffer<T>> {
         // SAFETY: the request is unchanged, and the caller writes before reading.
@@ -155,7 +156,8 @@ impl Stream {
         self.alloc_set(from.len(), "memcpy_dtod", |to| self.memcpy_dtod(from, to))
     }
 
-    /// `set` goes through cudarc, since the HAL would refuse a custom pool's memory.
+    /// `set` goes through cudarc, since the HAL would refuse a custom pool's memory. Safe code can
+    /// give a custom pool or an arena any address, the host's too, so the driver is asked first.
     fn alloc_set<T: DeviceRepr>(
         &self,
         len: usize,
@@ -164,6 +166,11 @@ impl Stream {
     ) -> Result<Buffer<T>> {
         // SAFETY: the buffer is returned only if a write to all of it has been queued.
         let mut buffer = unsafe { self.alloc(len) }?;
+        let bytes = (len * size_of::<T>()) as u64;
+        if bytes > 0 && !cuda_device(self.allocator())?.is_device_memory(buffer.address(), bytes)? {
+            let cause = "writing to a pool's addresses that are not a GPU's memory";
+            return Err(hal::DriverError::new(ErrorKind::InvalidArgument, cause, 0).into());
+        }
         let queued = result::ctx::get_current().and_then(|current| {
             let queued = set(&mut buffer);
             // SAFETY: the driver gave this context, or none, as the thread's own.

@@ -2,6 +2,7 @@
 
 use crate::{allocator, with_streams};
 use pagequilt_runtime::buffer::Stream;
+use pagequilt_runtime::config::Backing;
 use pagequilt_runtime::cuda::CudaDevice;
 use pagequilt_runtime::cuda::cudarc::driver::result::ctx;
 use pagequilt_runtime::hal::{Device, ErrorKind, StreamHandle};
@@ -69,6 +70,39 @@ fn a_custom_pools_buffer_can_be_zeroed() {
         allocator.begin_route(pool, Some(stream.id())).unwrap();
         stream.clone_htod(&[0xffu8; 7]).unwrap();
         assert_eq!(stream.clone_dtoh(&stream.alloc_zeros::<u8>(7).unwrap()).unwrap(), [0; 7]);
+    });
+}
+
+/// Hands out one address, whatever is there.
+struct MadeUp(Address);
+
+impl CustomBacking for MadeUp {
+    fn allocate(&self, _: u64, _: Option<StreamHandle>) -> Option<Address> {
+        Some(self.0)
+    }
+
+    fn free(&self, _: Address, _: u64) {}
+}
+
+#[test]
+fn safe_code_cannot_have_host_memory_written_through_a_pool() {
+    with_streams(|stream, _| {
+        let (allocator, host) = (stream.allocator(), vec![7u8; 4 << 20]);
+        let base = Address(host.as_ptr().addr().next_multiple_of(4096) as u64);
+        let arena = PoolOptions::default().backing(Backing::Arena { base, bytes: 1 << 20 });
+        let custom = MadeUp(Address(base.0 + (1 << 20)));
+        let source = stream.clone_htod(&[1u8; 64]).unwrap();
+        for pool in [
+            allocator.create_pool(arena),
+            allocator.create_custom_pool(custom, PoolOptions::default()),
+        ] {
+            let _route = allocator.scoped_route(pool.unwrap(), Some(stream.id())).unwrap();
+            for buffer in
+                [stream.alloc_zeros(64), stream.clone_htod(&[1; 64]), stream.clone_dtod(&source)]
+            {
+                assert!(buffer.unwrap_err().to_string().contains("not a GPU's memory"));
+            }
+        }
     });
 }
 
