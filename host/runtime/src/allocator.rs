@@ -91,17 +91,15 @@ impl Allocator {
     /// [`pagequilt::Allocator::allocate_with`].
     #[inline(always)]
     pub fn allocate_with(&self, request: Request) -> Result<Block> {
-        if self.is_inherited() { Err(fork::REFUSAL.into()) } else { self.0.allocate_with(request) }
+        self.require_own_process()?;
+        self.0.allocate_with(request)
     }
 
     /// [`pagequilt::Allocator::allocate_mut`].
     #[inline(always)]
     pub fn allocate_mut(&mut self, bytes: u64, stream: StreamId) -> Result<Block> {
-        if self.is_inherited() {
-            Err(fork::REFUSAL.into())
-        } else {
-            self.0.allocate_mut(bytes, stream)
-        }
+        self.require_own_process()?;
+        self.0.allocate_mut(bytes, stream)
     }
 
     /// [`pagequilt::Allocator::free`].
@@ -132,6 +130,11 @@ impl Allocator {
     #[inline(always)]
     pub fn in_own_process(&self) -> &pagequilt::Allocator<Os> {
         &self.0
+    }
+
+    #[inline(always)]
+    pub(crate) fn require_own_process(&self) -> Result<()> {
+        self.0.platform().birthplace.require_here()
     }
 
     pub(crate) fn new(inner: pagequilt::Allocator<Os>) -> Self {

@@ -14,7 +14,7 @@ use std::sync::{Arc, OnceLock};
 /// How many forks lie between this process and the first that opened an allocator.
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
-pub(crate) const REFUSAL: DriverError =
+const REFUSAL: DriverError =
     DriverError::new(ErrorKind::Unsupported, "using the parent's device after a fork", 0);
 
 static INERT: OnceLock<pagequilt::Allocator<Os>> = OnceLock::new();
@@ -31,6 +31,11 @@ impl Birthplace {
     #[inline(always)]
     pub(crate) fn is_an_ancestor(self) -> bool {
         self.0 != FORKS.load(Ordering::Relaxed)
+    }
+
+    #[inline(always)]
+    pub(crate) fn require_here(self) -> Result<()> {
+        if self.is_an_ancestor() { Err(REFUSAL.into()) } else { Ok(()) }
     }
 }
 

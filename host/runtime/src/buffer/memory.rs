@@ -44,6 +44,7 @@ impl Memory {
     }
 
     fn order_among_users(&self, queue: &Arc<Queue>, access: Access) -> Result<()> {
+        self.home.allocator().require_own_process()?;
         let mut users = self.users.lock();
         if !self.travelled.swap(true, Ordering::AcqRel) {
             users.push(self.home.queue().clone());
@@ -69,6 +70,7 @@ impl Memory {
 
     /// Blocks this thread until the work that conflicts with `access` has ended.
     pub(super) fn wait_on_host(&self, access: Access) -> Result<()> {
+        self.home.allocator().require_own_process()?;
         let users = self.users.lock().clone();
         if users.is_empty() {
             return self.home.queue().precede(None);

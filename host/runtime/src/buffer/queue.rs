@@ -59,9 +59,12 @@ impl Queue {
         }
     }
 
-    /// Its owner may destroy a raw stream next, so only a capture keeps it registered: until no
-    /// buffer remembers it.
+    /// Unregisters the stream at once, since the owner of a raw one may destroy it next. A stream
+    /// that is capturing cannot be fenced, so it stays registered until no buffer remembers it.
     pub(super) fn retire(&self) {
+        if self.allocator.is_inherited() {
+            return;
+        }
         let (streams, mut life) = (self.streams(), self.life.lock());
         match streams.record_fence(self.handle) {
             Ok(fence) => *life = Life::Retired(fence),

@@ -7,12 +7,10 @@ use super::{Exported, Listener, Result, ShareError, Ticket, Transport};
 use crate::{Allocator, Block, PoolId};
 use rustix::event::{PollFd, PollFlags};
 use std::fs::{self, Permissions};
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, PipeReader, PipeWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -27,8 +25,6 @@ const FOLDER_PREFIX: &str = "pagequilt-export-";
 pub struct Exporter {
     allocator: Arc<Allocator>,
     registry: Arc<Registry>,
-    /// Starts anywhere, so that another exporter's ticket matches nothing.
-    next_token: AtomicU64,
     socket: String,
     acceptor: Option<Acceptor>,
 }
@@ -79,12 +75,10 @@ impl Exporter {
 
     /// An exporter that only [serves](Self::serve) the program's own transports.
     pub fn without_socket(allocator: &Arc<Allocator>) -> Self {
-        let next_token = RandomState::new().hash_one(std::process::id()).into();
         let allocator = allocator.clone();
         Self {
             allocator,
-            registry: Arc::default(),
-            next_token,
+            registry: Arc::new(Registry::new()),
             socket: String::new(),
             acceptor: None,
         }
@@ -98,29 +92,30 @@ impl Exporter {
     /// Leases a block, which may then be freed at any time. Nothing orders an importer's work after
     /// this process's, so let the block's queued work end before passing the ticket on.
     pub fn export(&self, block: &Block) -> Result<Export> {
-        Ok(self.register(vec![self.allocator.export(block)?]))
+        self.register(vec![self.allocator.export(block)?])
     }
 
     /// Leases, under one ticket, every block that is live in a pool now.
     pub fn export_pool(&self, pool: PoolId) -> Result<Export> {
         let mut blocks = Vec::new();
         self.allocator.export_pool(pool, &mut blocks)?;
-        Ok(self.register(blocks))
+        self.register(blocks)
     }
 
-    fn register(&self, blocks: Vec<Exported>) -> Export {
-        let token = self.next_token.fetch_add(1, Ordering::Relaxed);
+    fn register(&self, blocks: Vec<Exported>) -> Result<Export> {
         let leased = Arc::new(LeasedBlocks { allocator: self.allocator.clone(), blocks });
-        self.registry.tickets.lock().reusable.insert(token, leased);
-        Export {
+        // Whoever has one ticket must not be able to guess another.
+        let token = getrandom::u64().map_err(io::Error::from)?;
+        self.registry.tickets()?.reusable.insert(token, leased);
+        Ok(Export {
             registry: self.registry.clone(),
             ticket: Ticket { token, socket: self.socket.clone() },
-        }
+        })
     }
 
     /// Makes a ticket useless from now on, and says whether it was still good.
     pub fn withdraw(&self, ticket: &Ticket) -> bool {
-        let mut tickets = self.registry.tickets.lock();
+        let Ok(mut tickets) = self.registry.tickets() else { return false };
         self.registry.changed.notify_all();
         (tickets.one_time.remove(&ticket.token).or(tickets.reusable.remove(&ticket.token)))
             .is_some()
@@ -129,7 +124,7 @@ impl Exporter {
     /// Waits until every [one-time ticket](Export::into_ticket) is spent and every importer has
     /// gone. A process that wants its tickets honoured calls this before it exits.
     pub fn wait_until_idle(&self, timeout: Duration) -> Result<()> {
-        let mut tickets = self.registry.tickets.lock();
+        let mut tickets = self.registry.tickets()?;
         let busy = |it: &mut super::serve::Tickets| it.connections + it.one_time.len() > 0;
         self.registry.changed.wait_while_for(&mut tickets, busy, timeout);
         if busy(&mut tickets) { Err(ShareError::TimedOut) } else { Ok(()) }
@@ -138,15 +133,20 @@ impl Exporter {
 
 impl Drop for Exporter {
     fn drop(&mut self) {
+        if self.allocator.is_inherited() {
+            // The socket, its folder and its thread are the parent's.
+            return std::mem::forget(self.acceptor.take());
+        }
         if let Some(mut acceptor) = self.acceptor.take() {
             // Closing the pipe is not enough: a forked child may hold it too.
             if acceptor.stop.write_all(&[0]).is_ok() {
                 let _ = acceptor.thread.join();
             }
         }
-        let mut tickets = self.registry.tickets.lock();
-        tickets.reusable.clear();
-        tickets.one_time.clear();
+        if let Ok(mut tickets) = self.registry.tickets() {
+            tickets.reusable.clear();
+            tickets.one_time.clear();
+        }
     }
 }
 
@@ -194,8 +194,9 @@ impl Export {
     /// Makes the ticket good for one more import, with nothing to keep. Until it is spent or
     /// [withdrawn](Exporter::withdraw), its blocks stay leased.
     pub fn into_ticket(self) -> Ticket {
-        let mut tickets = self.registry.tickets.lock();
-        if let Some(leased) = tickets.reusable.remove(&self.ticket.token) {
+        if let Ok(mut tickets) = self.registry.tickets()
+            && let Some(leased) = tickets.reusable.remove(&self.ticket.token)
+        {
             tickets.one_time.insert(self.ticket.token, leased);
         }
         self.ticket.clone()
@@ -204,6 +205,8 @@ impl Export {
 
 impl Drop for Export {
     fn drop(&mut self) {
-        self.registry.tickets.lock().reusable.remove(&self.ticket.token);
+        if let Ok(mut tickets) = self.registry.tickets() {
+            tickets.reusable.remove(&self.ticket.token);
+        }
     }
 }

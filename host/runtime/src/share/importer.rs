@@ -78,6 +78,7 @@ impl Importer {
     /// [`Closed`](super::ShareError::Closed) if the exporter has gone, and
     /// [`Refused`](super::ShareError::Refused) if the ticket is no longer good.
     pub fn import(&self, ticket: &Ticket) -> Result<Import> {
+        self.shared.allocator.require_own_process()?;
         let _ = self.retry_releases();
         let (connection, token, timeout) =
             (self.connection_for(ticket)?, ticket.token, self.timeout);
@@ -162,6 +163,7 @@ impl Shared {
     }
 
     fn retry(&self) -> Result<()> {
+        self.allocator.require_own_process()?;
         let postponed = std::mem::take(&mut *self.postponed.lock());
         postponed.into_iter().map(|mappings| self.end(mappings, None)).fold(Ok(()), Result::and)
     }
@@ -205,6 +207,10 @@ impl Import {
 
     fn end(&mut self, users: Option<&[StreamId]>) -> Result<()> {
         let Some(mappings) = self.mappings.take() else { return Ok(()) };
+        // A release from a forked child would end the leases that its parent relies on.
+        if self.shared.allocator.is_inherited() {
+            return Ok(());
+        }
         self.shared.end(mappings, users)?;
         let _ = self.shared.retry();
         Ok(())

@@ -3,7 +3,8 @@
 use super::transport::Deadline;
 use super::{Exported, Message, Result, ShareError, Transport, open_page, process_number};
 use crate::Allocator;
-use parking_lot::{Condvar, Mutex};
+use crate::fork::Birthplace;
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use std::collections::HashMap;
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -32,16 +33,27 @@ pub(super) struct Tickets {
 }
 
 /// An exporter's tickets, which it shares with the threads that serve importers.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Registry {
-    pub(super) tickets: Mutex<Tickets>,
+    birthplace: Birthplace,
+    tickets: Mutex<Tickets>,
     pub(super) changed: Condvar,
 }
 
 impl Registry {
+    pub(super) fn new() -> Self {
+        Self { birthplace: Birthplace::here(), tickets: Mutex::default(), changed: Condvar::new() }
+    }
+
+    /// Fails in a forked child, where a thread of the parent may hold the lock for ever.
+    pub(super) fn tickets(&self) -> Result<MutexGuard<'_, Tickets>> {
+        self.birthplace.require_here()?;
+        Ok(self.tickets.lock())
+    }
+
     /// Answers an importer, on a thread of its own, until it has gone.
     pub(super) fn serve(self: &Arc<Self>, transport: Box<dyn Transport>) -> Result<()> {
-        self.tickets.lock().connections += 1;
+        self.tickets()?.connections += 1;
         let session =
             Session { transport, held: HashMap::new(), guard: ConnectionGuard(self.clone()) };
         std::thread::Builder::new().name("pagequilt-export".into()).spawn(|| session.run())?;

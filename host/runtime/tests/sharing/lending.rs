@@ -8,6 +8,7 @@ use pagequilt_runtime::mock::{Call, Fault, Lag};
 use pagequilt_runtime::share::wire::{Message, Socket};
 use pagequilt_runtime::share::{Exporter, Importer, ShareError, Ticket, Transport};
 use pagequilt_runtime::{Address, Error, KIB, MIB, PoolOptions, Request};
+use std::collections::HashSet;
 use std::io::{BufRead, BufReader};
 use std::ops::Deref;
 use std::path::PathBuf;
@@ -306,4 +307,16 @@ fn a_killed_exporter_is_reported_and_its_socket_removed() {
     assert_eq!(files_in(&folder), 1);
     assert!(matches!(importer(&party).import(&ticket.parse().unwrap()), Err(ShareError::Closed)));
     assert_eq!(files_in(&folder), 0);
+}
+
+#[test]
+fn one_ticket_gives_no_hint_of_the_next() {
+    let [party] = processes(cuda());
+    let (exporter, block) = (lender(&party), party.filled(MIB, 7));
+    let token = |_| token_and_socket(exporter.export(&block).unwrap().ticket()).0;
+    let tokens: Vec<_> = (0..64).map(token).collect();
+    let steps: HashSet<_> = tokens.windows(2).map(|pair| pair[1].wrapping_sub(pair[0])).collect();
+    assert_eq!(steps.len(), 63, "{tokens:x?}");
+    let bits_that_vary = tokens.iter().fold(0, |bits, token| bits | (token ^ tokens[0]));
+    assert_eq!(bits_that_vary, u64::MAX);
 }
