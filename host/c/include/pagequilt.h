@@ -522,6 +522,13 @@ pagequilt_status pagequilt_stream_adopt(pagequilt_allocator allocator,
                                         uint32_t flags,
                                         pagequilt_stream *stream);
 
+// Makes a created or long-lived stream of `peer`, the allocator of another GPU, known here, so that
+// pagequilt_record_stream can name it. Retire the new handle before the stream is destroyed.
+pagequilt_status pagequilt_stream_adopt_peer(pagequilt_allocator allocator,
+                                             pagequilt_allocator peer,
+                                             pagequilt_stream peer_stream,
+                                             pagequilt_stream *stream);
+
 // Gives the `cudaStream_t` or `hipStream_t` behind a stream, to queue work on it.
 pagequilt_status pagequilt_stream_native(pagequilt_allocator allocator,
                                          pagequilt_stream stream,

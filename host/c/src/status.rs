@@ -113,6 +113,7 @@ impl From<Error> for Failure {
             Error::TableFull(_) => PAGEQUILT_TABLE_FULL,
             Error::Driver(driver) => return driver.into(),
             Error::DeviceLost => PAGEQUILT_DEVICE_LOST,
+            Error::InCallback => PAGEQUILT_IN_CALLBACK,
             Error::Overrun { .. } => PAGEQUILT_OVERRUN,
             _ => PAGEQUILT_INVALID_ARGUMENT,
         };

@@ -2,7 +2,7 @@
 
 use crate::arguments::{check_flags, required};
 use crate::handles::{pagequilt_allocator, pagequilt_stream};
-use crate::registry::{ending, with};
+use crate::registry::{ask, ending, with};
 use crate::status::{Failure, Outcome, pagequilt_status};
 use pagequilt_runtime::hal::StreamHandle;
 use pagequilt_runtime::{Allocator, Device, Error, StreamId, StreamOptions, TableName};
@@ -49,6 +49,24 @@ pub unsafe extern "C" fn pagequilt_stream_adopt(
     })
 }
 
+/// Makes a created or long-lived stream of `peer`, the allocator of another GPU, known here, so that
+/// pagequilt_record_stream can name it. Retire the new handle before the stream is destroyed.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagequilt_stream_adopt_peer(
+    allocator: pagequilt_allocator,
+    peer: pagequilt_allocator,
+    peer_stream: pagequilt_stream,
+    stream: Option<&mut MaybeUninit<pagequilt_stream>>,
+) -> pagequilt_status {
+    with(allocator, |allocator| {
+        let stream = required(stream, "stream")?;
+        let adopted =
+            ask(peer, |peer| Ok(allocator.register_peer_stream(peer, peer_stream.into())?))?;
+        stream.write(adopted.into());
+        Ok(())
+    })
+}
+
 /// `native` is a stream of the allocator's device, and lives as long as `flags` say.
 pub(crate) unsafe fn adopt(
     allocator: &Allocator,
@@ -57,7 +75,8 @@ pub(crate) unsafe fn adopt(
 ) -> Outcome<StreamId> {
     check_flags(flags, PAGEQUILT_STREAM_LONG_LIVED | PAGEQUILT_STREAM_NEVER_WAITED_FOR)?;
     let mut options = StreamOptions::default();
-    if flags & PAGEQUILT_STREAM_LONG_LIVED == 0 {
+    let lasting = flags & PAGEQUILT_STREAM_LONG_LIVED != 0;
+    if !lasting {
         options = options.foreign();
     }
     if flags & PAGEQUILT_STREAM_NEVER_WAITED_FOR != 0 {
@@ -68,6 +87,10 @@ pub(crate) unsafe fn adopt(
         Device::Cuda(_) | Device::Hip(_) if native.addr() == PER_THREAD_STREAM => {
             return Err(Failure::argument("the per-thread default stream cannot be adopted"));
         }
+        // SAFETY: the caller vouches for the stream, and that it lives until it is retired.
+        Device::Cuda(cuda) if lasting => unsafe { cuda.adopt_lasting_raw_stream(native.cast()) }?,
+        // SAFETY: as above.
+        Device::Hip(hip) if lasting => unsafe { hip.adopt_lasting_raw_stream(native) }?,
         // SAFETY: the caller vouches for the stream.
         Device::Cuda(cuda) => unsafe { cuda.adopt_raw_stream(native.cast()) }?,
         // SAFETY: as above.

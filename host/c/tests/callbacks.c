@@ -91,12 +91,32 @@ static void the_release_hook_hears_of_a_segment_before_it_goes(void) {
   CHECK(calls == 1 && stats_of(gpu).reserved_bytes.all.current == 0);
 }
 
+static void ask_for_what_is_leaving(void* pool, void* address, uint64_t size) {
+  FAILS(pagequilt_allocate(gpu, size, stream, &address), OUT_OF_MEMORY, "out of memory");
+  pagequilt_capture capture;
+  FAILS(pagequilt_capture_begin(gpu, *(pagequilt_pool*)pool, &capture), IN_CALLBACK, "");
+  FAILS(pagequilt_capture_declare(gpu, &capture), IN_CALLBACK, "");
+  calls++;
+}
+
+static void a_release_hook_does_not_wait_for_its_own_segment(void) {
+  void* block;
+  pagequilt_pool pool;
+  OK(pagequilt_pool_create(gpu, NULL, &pool));
+  OK(pagequilt_allocate(gpu, 40 * MIB, stream, &block));
+  OK(pagequilt_set_release_hook(gpu, ask_for_what_is_leaving, &pool));
+  OK(pagequilt_free(gpu, block));
+  OK(pagequilt_trim(gpu, NULL));
+  CHECK(calls == 1);
+}
+
 int main(void) {
   void (*tests[])(void) = {
       a_hook_that_allocates_on_a_full_device_gets_an_error,
       no_callback_can_close_its_allocator,
       a_listing_outlives_its_allocator,
       the_release_hook_hears_of_a_segment_before_it_goes,
+      a_release_hook_does_not_wait_for_its_own_segment,
   };
   size_t count = sizeof tests / sizeof *tests;
   for (size_t i = 0; i < count; i++) {

@@ -88,7 +88,7 @@ static void a_full_table_names_the_setting_that_makes_room(void) {
   pagequilt_allocator small = open_over(NULL, "capacity_pools:1");
   pagequilt_allocator larger = open_over(NULL, "capacity_pools:2");
   pagequilt_pool pool;
-  FAILS(pagequilt_pool_create(small, NULL, &pool), TABLE_FULL, "pools");
+  FAILS(pagequilt_pool_create(small, NULL, &pool), TABLE_FULL, "capacity_pools");
   OK(pagequilt_pool_create(larger, NULL, &pool));
   OK(pagequilt_close(small));
   OK(pagequilt_close(larger));

@@ -117,8 +117,8 @@ impl<'a> Graph<'a> {
     ) -> Result<Self> {
         let lane = Lane::new(allocator)?;
         let input = allocator.allocate_with(Request::new(BYTES, lane.id).in_pool(pool))?;
-        let capture = allocator.begin_capture(pool)?;
-        let route = allocator.begin_route(pool, Some(lane.id))?;
+        let capture = allocator.scoped_capture(pool)?;
+        let route = allocator.scoped_route(pool, Some(lane.id))?;
         graphs.begin_capture(lane.handle)?;
         let steps = || -> Result<_> {
             let mut last = allocator.allocate(BYTES, lane.id)?;
@@ -133,12 +133,9 @@ impl<'a> Graph<'a> {
             Ok((last, added))
         };
         let (steps, handle) = (steps(), graphs.end_capture(lane.handle));
-        allocator.end_route(route)?;
-        match handle {
-            Ok(_) => allocator.end_capture(capture)?,
-            Err(_) => allocator.abort_capture(capture)?,
-        }
+        drop(route);
         let ((output, added), handle) = (steps?, handle.context("the capture broke")?);
+        capture.finish()?;
         Ok(Self { rig, graphs, handle, lane, input, output, seed: 0, added })
     }
 

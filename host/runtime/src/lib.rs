@@ -24,6 +24,7 @@ mod device;
 mod environment;
 mod error;
 mod fork;
+mod peer_streams;
 mod platform;
 mod pytorch_settings;
 pub mod save;
@@ -46,4 +47,12 @@ pub use pagequilt::{
     GrowableOptions, KIB, MIB, OutOfMemory, PoolId, PoolOptions, Request, Result, RouteId, Span,
     StreamId, StreamOptions, TableName, Tag, Wait, config, hal, inspect,
 };
+
+/// Ends a route when it is dropped: see [`scoped_route`](pagequilt::Allocator::scoped_route).
+pub type RouteGuard<'a> = pagequilt::RouteGuard<'a, Os>;
+
+/// Aborts a capture when it is dropped unfinished: see
+/// [`scoped_capture`](pagequilt::Allocator::scoped_capture).
+pub type CaptureGuard<'a> = pagequilt::CaptureGuard<'a, Os>;
+
 pub use {pagequilt_hal_cuda as cuda, pagequilt_hal_hip as hip, pagequilt_hal_mock as mock};

@@ -84,6 +84,10 @@ impl Platform for Os {
         callbacks::run(self, Callback::ReleaseSegment, move || hook(at, bytes));
     }
 
+    fn is_releasing_segment(&self) -> bool {
+        callbacks::is_inside(self, |callback| callback == Callback::ReleaseSegment)
+    }
+
     fn free_custom(&self, key: u64, at: Address, bytes: u64) {
         callbacks::run(self, Callback::ReleaseSegment, || self.backings.free(key, at, bytes));
     }

@@ -81,3 +81,24 @@ fn a_block_freed_under_a_peers_queued_write_is_neither_moved_nor_released() {
     assert_eq!(a.trim(), Ok(32 * MIB));
     assert_eq!(a.word_in(other.range(0, 64 * MIB).unwrap()), 3);
 }
+
+#[test]
+fn a_block_that_another_gpus_stream_uses_is_pending_until_that_has_ended() {
+    let [own, peer] = peers();
+    own.grant_peer_access(own.default_pool(), peer.device().ordinal()).unwrap();
+    let (block, reader) =
+        (own.filled(MIB, 7), own.register_peer_stream(&peer, peer.stream).unwrap());
+    peer.mock.fill(peer.handle(), block.address(), MIB, 9).unwrap();
+    own.record_stream(&block, reader).unwrap();
+    own.free(block).unwrap();
+    own.poll().unwrap();
+    own.mock.finish(own.handle());
+    own.poll().unwrap();
+    assert_eq!(own.stats().pending_bytes, MIB);
+    peer.mock.finish_all();
+    own.mock.finish_all();
+    own.poll().unwrap();
+    assert_eq!(own.stats().pending_bytes, 0);
+    own.retire_stream(reader).unwrap();
+    assert_eq!(own.register_peer_stream(&peer, own.stream), Err(Error::UnknownStream));
+}
