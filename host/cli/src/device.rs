@@ -14,6 +14,7 @@ pub(crate) fn open(choice: DeviceChoice, lag: Lag, mock_bytes: u64) -> Result<De
     match Device::open(choice) {
         Ok(Device::Mock(_)) => Ok(mock(lag, mock_bytes)),
         Ok(gpu) => Ok(gpu),
+        Err(cause) if choice == DeviceChoice::Auto => Err(Error::BrokenDriver(Box::new(cause))),
         Err(cause) => Err(Error::Open { device: choice.to_string(), cause: Box::new(cause) }),
     }
 }

@@ -23,6 +23,8 @@ pub(crate) enum Error {
     Unsuitable(Box<OpenError>),
     #[error("cannot open {device}: {cause}")]
     Open { device: String, cause: Box<OpenError> },
+    #[error("a GPU's driver is there, but failed: {0}; --device mock needs no GPU")]
+    BrokenDriver(Box<OpenError>),
     #[error("cannot set up the allocator: {0}")]
     Setup(Box<pagequilt::Error>),
     #[error("cannot start a thread: {0}; check the limits `ulimit -v` and `ulimit -u`")]

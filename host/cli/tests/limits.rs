@@ -3,7 +3,7 @@
 
 mod common;
 
-use common::{Ran, scratch, trace, under_ulimit};
+use common::{Ran, number, replay, scratch, trace, under_ulimit};
 use flate2::{Compression, write::GzEncoder};
 use std::fs;
 use std::io::Write;
@@ -51,6 +51,13 @@ fn tables_that_do_not_fit_the_addresses_name_the_cause() {
         let args = [command, &[&path, "--conf", "capacity_blocks:100000000"]].concat();
         Ran::of(&mut under_ulimit("-v 1000000", &args)).assert_fails(2, "ulimit -v");
     }
+}
+
+#[test]
+fn a_full_table_names_the_setting_that_cures_it() {
+    let path = trace(&(0..300).map(|id| format!("alloc,{id},512,0 ")).collect::<String>());
+    replay(&path, &["--conf", "capacity_blocks:100"]).assert_fails(1, "capacity_blocks");
+    assert_eq!(number(&replay(&path, &["--conf", "capacity_blocks:1000"]).json(), "ops"), 300);
 }
 
 /// A limit on the size of files kills the process in mid-write, as Ctrl-C does.

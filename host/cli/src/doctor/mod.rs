@@ -21,11 +21,10 @@ pub(crate) fn command(args: &args::Doctor) -> Result<(), Error> {
     if !settings.text.is_empty() {
         print(&format!("settings: {}", settings.text))?;
     }
-    let choices = match args.device {
+    let (choices, mut failures) = match args.device {
         DeviceChoice::Auto => survey(args.test)?,
-        one => vec![one],
+        one => (vec![one], 0),
     };
-    let mut failures = 0;
     for choice in choices {
         let device = match device::open(choice, Lag::Idle, 0) {
             Ok(device) => device,
@@ -49,8 +48,8 @@ pub(crate) fn command(args: &args::Doctor) -> Result<(), Error> {
     if failures == 0 { Ok(()) } else { Err(Error::Tests(count(failures, "test"))) }
 }
 
-/// Prints each vendor's driver, and gives the devices to look at.
-fn survey(test: bool) -> Result<Vec<DeviceChoice>, Error> {
+/// Prints each vendor's driver, and gives the devices to look at and the number of failures.
+fn survey(test: bool) -> Result<(Vec<DeviceChoice>, usize), Error> {
     let mut choices = Vec::new();
     let vendors = [
         (
@@ -61,7 +60,9 @@ fn survey(test: bool) -> Result<Vec<DeviceChoice>, Error> {
         ),
         ("HIP", HipDevice::driver_version(), HipDevice::count(), DeviceChoice::Hip),
     ];
+    let mut is_broken = false;
     for (vendor, version, devices, choice) in vendors {
+        is_broken |= devices.as_ref().is_err_and(|error| !error.is_absence());
         let state = match (version, devices) {
             (Ok((major, minor)), Ok(devices)) => {
                 choices.extend((0..devices).map(choice));
@@ -73,15 +74,16 @@ fn survey(test: bool) -> Result<Vec<DeviceChoice>, Error> {
         print(&format!("{vendor} driver: {state}"))?;
     }
     if choices.is_empty() {
-        let rest = if test {
-            "What follows tests the mock, and no hardware."
-        } else {
-            "replay and compare work on the mock."
+        let (finding, advice) = match is_broken {
+            true => ("A driver is there, but does not work.", "replay works with --device mock."),
+            false => ("No GPU was found.", "replay and compare work on the mock."),
         };
-        print(&format!("\nNo GPU was found. {rest}"))?;
-        choices.extend(test.then_some(DeviceChoice::Mock));
+        let rest = if test { "What follows tests the mock, and no hardware." } else { advice };
+        print(&format!("\n{finding} {rest}"))?;
+        let failures = usize::from(test && is_broken);
+        return Ok((Vec::from_iter(test.then_some(DeviceChoice::Mock)), failures));
     }
-    Ok(choices)
+    Ok((choices, 0))
 }
 
 /// Gives the number of failures.
