@@ -2,7 +2,7 @@
 
 use crate::rig::Rig;
 use crate::step::{Step, Stop, WORD, skip_if};
-use pagequilt::config::{Backing, Limit};
+use pagequilt::config::{Backing, CrossStream, Limit};
 use pagequilt::hal::{self, Device, DriverError, ErrorKind, Quirks, StreamHandle};
 use pagequilt::platform::{Borrowed, Relax, SpinLock};
 use pagequilt::{Address, Allocator, Block, Capacity, Config, MIB, Platform, StreamId};
@@ -71,9 +71,19 @@ pub(super) struct Bench<'a> {
 
 /// Runs a case, which is to free its blocks, and then checks contents and the allocator's books.
 pub(super) fn run(rig: &Rig, kind: Kind, case: fn(&Bench<'_>) -> Step) -> Step {
+    run_with(rig, kind, Config::default(), case)
+}
+
+/// The same, under the contract of PyTorch and CuPy.
+pub(super) fn run_all_finished(rig: &Rig, kind: Kind, case: fn(&Bench<'_>) -> Step) -> Step {
+    let mut config = Config::default();
+    config.cross_stream = CrossStream::AllFinished;
+    run_with(rig, kind, config, case)
+}
+
+fn run_with(rig: &Rig, kind: Kind, mut config: Config, case: fn(&Bench<'_>) -> Step) -> Step {
     let probe = rig.clean_probe()?;
     skip_if(rig.device.free_bytes()? < 2 * LIMIT, "too little memory is free")?;
-    let mut config = Config::default();
     config.backing = backing(rig, kind)?;
     config.limit = Limit::Bytes(LIMIT);
     config.guard = kind == Kind::Guarded;

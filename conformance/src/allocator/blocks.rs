@@ -114,3 +114,22 @@ pub(super) fn guard_mode_notices_an_overrun(bench: &Bench<'_>) -> Step {
     ensure!(matches!(freed, Err(Error::Overrun { .. })), "the free gave {freed:?}");
     Ok(())
 }
+
+/// The reader is a stream that the allocator has never heard of.
+pub(super) fn memory_waits_for_an_undeclared_reader(bench: &Bench<'_>) -> Step {
+    let (rig, [owner, other]) = (bench.rig, bench.streams);
+    let reader = rig.stream()?;
+    for trims in [false, true] {
+        let Filled { block, word, .. } = bench.take(LIMIT / 2, owner)?;
+        rig.streams().wait_on_device(reader, rig.fence(bench.handle(owner)?)?)?;
+        rig.lag(reader)?;
+        rig.probe()?.check(reader, block.address(), block.size(), word)?;
+        bench.allocator.free(block)?;
+        if trims {
+            bench.allocator.trim()?;
+        }
+        // This fits only in the memory that is still being read.
+        bench.free([bench.take(LIMIT - LIMIT / 4, other)?])?;
+    }
+    Ok(())
+}

@@ -78,7 +78,8 @@ pub(super) fn a_graph_replays_after_churn_and_a_trim(bench: &Bench<'_>) -> Step 
 
 /// Whether the driver cannot free pages and keep their addresses. If so, a pause must say that.
 fn pause_is_refused(bench: &Bench<'_>, pool: PoolId) -> Step<bool> {
-    let keeps_pages = Quirks::RELEASE_LEAKS | Quirks::RELEASE_NEEDS_UNRESERVE;
+    let mut keeps_pages = Quirks::RELEASE_LEAKS;
+    keeps_pages.set(Quirks::RELEASE_NEEDS_UNRESERVE, !bench.rig.virtual_memory()?.can_reserve_at());
     if !bench.rig.device.quirks().intersects(keeps_pages) {
         return Ok(false);
     }

@@ -32,6 +32,16 @@ macro_rules! with_common_cases {
     };
 }
 
+/// Lists the case of `cross_stream:all_finished` for each backing.
+macro_rules! all_finished {
+    ($($backing:literal: $kind:expr),* $(,)?) => {
+        &[$(Case::new(
+            concat!("all_finished/", $backing, "_memory_waits_for_an_undeclared_reader"),
+            |rig| bench::run_all_finished(rig, $kind, memory_waits_for_an_undeclared_reader),
+        )),*]
+    };
+}
+
 pub(super) const GROUPS: &[&[Case]] = &[
     with_common_cases!(
         "paged",
@@ -55,6 +65,7 @@ pub(super) const GROUPS: &[&[Case]] = &[
     with_common_cases!("dedicated", Kind::Dedicated, trimming_returns_the_memory),
     with_common_cases!("custom", Kind::Custom, trimming_returns_the_memory),
     with_common_cases!("arena", Kind::Arena,),
+    all_finished!("paged": Kind::Paged, "plain": Kind::Plain),
     on_backing!(
         "guarded",
         Kind::Guarded,
