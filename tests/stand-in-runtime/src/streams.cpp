@@ -65,6 +65,10 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   return on_device([&] { check(cuStreamDestroy(stream)); });
 }
 
+cudaError_t cudaStreamGetId(cudaStream_t stream, unsigned long long* id) {
+  return on_device([&] { check(cuStreamGetId(stream, id)); });
+}
+
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
   return on_device([&] {
     forbid_capture_on(stream);

@@ -36,7 +36,7 @@ pub extern "C" fn stand_in_judge() -> i32 {
 /// stream is that of the thread's current GPU.
 #[unsafe(no_mangle)]
 pub extern "C" fn stand_in_close_gate(raw: u64) -> u64 {
-    let owner = tables().streams.get(&raw).map(|&index| &driver().gpus[index]);
+    let owner = tables().streams.get(&raw).map(|stream| &driver().gpus[stream.gpu]);
     let gate = owner.unwrap_or_else(gpu).gate(stream(raw));
     let mut tables = tables();
     let id = tables.new_id();

@@ -132,7 +132,7 @@ exports! {
     fn cuCtxRecordEvent(context: usize, event: u64) {
         require(context == CONTEXT.get(), "an event of another context")?;
         in_context(|| 0)?;
-        set_record(event, gpu().record_device_fence()?, 0)?;
+        set_record(event, gpu().record_device_fence()?, None)?;
     }
 
     // The handle is the allocation's address. Nothing can open it.

@@ -49,23 +49,32 @@ pub(crate) struct Driver {
     tables: Mutex<Tables>,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct Stream {
+    pub(crate) gpu: usize,
+    /// The mock's, which never comes again.
+    pub(crate) handle: StreamHandle,
+    /// It was created as blocking. That shows only in queries of captures.
+    pub(crate) blocking: bool,
+}
+
+/// An event's latest record: the fence, and its stream unless that is never destroyed.
+pub(crate) type Record = (FenceHandle, Option<StreamHandle>);
+
 /// What HIP's calls leave out and the mock's need, such as the size of what is freed.
 #[derive(Default)]
 pub(crate) struct Tables {
-    /// The GPU of each stream.
-    pub(crate) streams: BTreeMap<u64, usize>,
+    /// By the number that the program has, which a later stream may get again.
+    pub(crate) streams: BTreeMap<u64, Stream>,
     pub(crate) null_streams: BTreeMap<usize, StreamHandle>,
     /// The mode of each stream's capture, and the thread that began it.
     pub(crate) capturing: BTreeMap<u64, (u32, ThreadId)>,
-    /// The streams that were created as blocking. That shows only in queries of captures.
-    pub(crate) blocking: BTreeSet<u64>,
     pub(crate) gates: BTreeMap<u64, Gate>,
     /// Whether `cuInit` has been called.
     pub(crate) initialized: bool,
     /// How often each GPU's primary context is retained.
     pub(crate) retained: BTreeMap<u8, u64>,
-    /// Each event's latest record, and its stream.
-    pub(crate) events: BTreeMap<u64, Option<(FenceHandle, u64)>>,
+    pub(crate) events: BTreeMap<u64, Option<Record>>,
     pub(crate) page_bytes: BTreeMap<u64, u64>,
     /// The size of the page behind each exported file.
     pub(crate) exports: BTreeMap<PathBuf, u64>,
@@ -131,7 +140,8 @@ pub(crate) fn is_null_stream(raw: u64) -> bool {
 
 pub(crate) fn stream(raw: u64) -> StreamHandle {
     if !is_null_stream(raw) {
-        return StreamHandle(raw);
+        // The mock records a handle of zero as unknown.
+        return tables().streams.get(&raw).map_or(StreamHandle(0), |stream| stream.handle);
     }
     *tables().null_streams.entry(DEVICE.get()).or_insert_with(|| gpu().default_stream())
 }
@@ -168,7 +178,8 @@ pub(crate) fn guard_captures(call: &str) -> Outcome {
             false => mode == GLOBAL && own_mode == GLOBAL,
         };
         if forbids {
-            driver().gpus[tables.streams[raw]].break_capture(StreamHandle(*raw));
+            let Stream { gpu, handle, .. } = tables.streams[raw];
+            driver().gpus[gpu].break_capture(handle);
             broke = true;
         }
     }

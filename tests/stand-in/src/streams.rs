@@ -6,13 +6,16 @@ use pagequilt::hal::{FenceHandle, GraphHandle, Graphs, StreamHandle, Streams};
 use pagequilt_hal_mock::Profile;
 
 const CAPTURE_IMPLICIT: Code = Code(906);
+const FIRST_STREAM: u64 = 0x1_0000;
 
-/// An event's latest record. ROCm follows a pointer from the event to the stream that recorded it.
-fn record(event: u64) -> Outcome<(FenceHandle, u64)> {
+/// An event's latest fence, and the number of its stream if that lives. ROCm follows a pointer from
+/// the event to the stream.
+fn record(event: u64) -> Outcome<(FenceHandle, Option<u64>)> {
     let record = tables().events.get(&event).copied().flatten();
     require(record.is_some(), "an event that is unknown or was never recorded")?;
-    let (fence, raw) = record.ok_or(INVALID_VALUE)?;
-    let alive = is_null_stream(raw) || tables().streams.contains_key(&raw);
+    let (fence, handle) = record.ok_or(INVALID_VALUE)?;
+    let raw = tables().streams.iter().find(|(_, it)| Some(it.handle) == handle).map(|it| *it.0);
+    let alive = handle.is_none() || raw.is_some();
     require(alive || !is_rocm(), "an event whose stream was destroyed")?;
     Ok((fence, raw))
 }
@@ -21,15 +24,15 @@ fn record(event: u64) -> Outcome<(FenceHandle, u64)> {
 fn observed(event: u64, call: &str) -> Outcome<FenceHandle> {
     guard_captures(call)?;
     let (fence, raw) = record(event)?;
-    let capturing = tables().capturing.contains_key(&raw);
+    let capturing = raw.is_some_and(|raw| tables().capturing.contains_key(&raw));
     require(!(capturing && is_rocm()), "an event whose stream is capturing")?;
     Ok(fence)
 }
 
 fn a_blocking_stream_captures() -> bool {
     let tables = tables();
-    let here = |raw| tables.blocking.contains(raw) && tables.streams[raw] == DEVICE.get();
-    tables.capturing.keys().any(here)
+    let mut streams = tables.capturing.keys().map(|raw| tables.streams[raw]);
+    streams.any(|stream| stream.blocking && stream.gpu == DEVICE.get())
 }
 
 fn is_rocm() -> bool {
@@ -37,36 +40,42 @@ fn is_rocm() -> bool {
 }
 
 /// Gives up the record that was taken out of a live event.
-fn forget(old: Option<Option<(FenceHandle, u64)>>) -> Outcome {
+fn forget(old: Option<Option<Record>>) -> Outcome {
     old.flatten().inspect(|&(fence, _)| gpu().release_fence(fence));
     require(old.is_some(), "an unknown event")
 }
 
-pub(crate) fn set_record(event: u64, fence: FenceHandle, raw: u64) -> Outcome {
-    let old = tables().events.insert(event, Some((fence, raw)));
+pub(crate) fn set_record(event: u64, fence: FenceHandle, stream: Option<StreamHandle>) -> Outcome {
+    let old = tables().events.insert(event, Some((fence, stream)));
     forget(old)
 }
 
 exports! {
     fn hipStreamCreateWithFlags as cuStreamCreate(raw: &mut u64, flags: u32) {
         require(flags <= 1, "a stream with unknown flags")?;
-        // Numbers 1 and 2 mean default streams.
-        *raw = gpu().create_stream()?.0;
-        while *raw <= 2 {
-            gpu().release_stream(StreamHandle(*raw))?;
-            *raw = gpu().create_stream()?.0;
-        }
-        tables().streams.insert(*raw, DEVICE.get());
-        tables().blocking.extend((flags == 0).then_some(*raw));
+        let stream = Stream { gpu: DEVICE.get(), handle: gpu().create_stream()?, blocking: flags == 0 };
+        let streams = &mut tables().streams;
+        // Like an address from the heap: aligned, and soon used again.
+        *raw = (FIRST_STREAM..).step_by(16).find(|raw| !streams.contains_key(raw)).ok_or(OUT_OF_MEMORY)?;
+        streams.insert(*raw, stream);
     }
 
     fn hipStreamDestroy as cuStreamDestroy_v2(raw: u64) {
-        let owner = {
+        let stream = {
             let mut tables = tables();
             tables.capturing.remove(&raw);
+            tables.signal_flags.remove(&raw);
             tables.streams.remove(&raw)
         };
-        driver().gpus[owner.unwrap_or(0)].release_stream(StreamHandle(raw))?;
+        require(stream.is_some(), "an unknown stream was destroyed")?;
+        let Stream { gpu, handle, .. } = stream.ok_or(INVALID_VALUE)?;
+        driver().gpus[gpu].release_stream(handle)?;
+    }
+
+    fn hipStreamGetId as cuStreamGetId(raw: u64, id: &mut u64) {
+        let handle = stream(raw);
+        require(handle.0 != 0, "the id of an unknown stream")?;
+        *id = handle.0;
     }
 
     fn hipStreamIsCapturing as cuStreamIsCapturing(raw: u64, status: &mut u32) {
@@ -104,7 +113,8 @@ exports! {
     }
 
     fn hipEventRecord as cuEventRecord(event: u64, raw: u64) {
-        set_record(event, gpu().record_fence(stream(raw))?, raw)?;
+        let handle = stream(raw);
+        set_record(event, gpu().record_fence(handle)?, (!is_null_stream(raw)).then_some(handle))?;
     }
 
     fn hipEventQuery as cuEventQuery(event: u64) {

@@ -143,3 +143,17 @@ fn a_sticky_error_is_a_lost_device_that_keeps_its_books_and_still_drops() {
     drop(device);
     assert_eq!(rocm.faults(), 0);
 }
+
+#[test]
+fn a_new_stream_gets_a_destroyed_ones_number_but_not_its_id() {
+    let rocm = Rocm::new("7.1");
+    let device = rocm.open(0);
+    let [first, second] = [(); 2].map(|()| {
+        let stream = device.streams().create_stream().unwrap();
+        let raw = device.raw_stream(stream).unwrap();
+        let id = rocm.stream_id(raw);
+        device.streams().release_stream(stream).unwrap();
+        (raw, id)
+    });
+    assert!(first.0 == second.0 && first.1 != second.1, "{first:?} and {second:?}");
+}

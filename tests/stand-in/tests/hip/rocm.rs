@@ -4,7 +4,7 @@ use libloading::Library;
 use pagequilt::hal::{Device, DeviceSet, PageFlags, PageHandle};
 use pagequilt::{Address, MIB};
 use pagequilt_hal_hip::{HipDevice, OpenError};
-use std::ffi::{CString, c_char};
+use std::ffi::{CString, c_char, c_void};
 use tempfile::NamedTempFile;
 
 pub(crate) const PAGE: u64 = 2 * MIB;
@@ -45,6 +45,14 @@ impl Rocm {
     pub(crate) fn ask<R>(&self, name: &str) -> R {
         // SAFETY: each test names the function's own type.
         unsafe { self.library.get::<extern "C" fn() -> R>(name) }.unwrap()()
+    }
+
+    pub(crate) fn stream_id(&self, stream: *mut c_void) -> u64 {
+        type GetId = extern "C" fn(*mut c_void, &mut u64) -> i32;
+        // SAFETY: that is the function's type.
+        let (get_id, mut id) = (unsafe { self.library.get::<GetId>("hipStreamGetId") }.unwrap(), 0);
+        assert_eq!(get_id(stream, &mut id), 0);
+        id
     }
 
     /// The violations and leaks so far, which are also printed.
