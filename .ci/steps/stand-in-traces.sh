@@ -19,10 +19,13 @@ export -f replay
 export built root
 
 {
-  for release in 6.2 7.0 7.2; do
+  for release in 6.2 7.0 7.2 7.14; do
     printf "$release hip %s\n" traces/*.csv.gz
   done
   echo "consumer hip traces/prefetch_overlap.csv.gz"
+  echo "gfx1201 hip traces/prefetch_overlap.csv.gz"
+  echo "7.14 hip traces/prefetch_overlap.csv.gz cross_stream:all_finished"
+  echo "wsl cuda traces/prefetch_overlap.csv.gz cross_stream:all_finished,exportable:auto"
   echo "7.0 hip traces/prefetch_overlap.csv.gz backend:hipMallocAsync"
   echo "cuda cuda traces/prefetch_overlap.csv.gz"
   echo "cuda cuda traces/prefetch_overlap.csv.gz backend:cudaMallocAsync"
