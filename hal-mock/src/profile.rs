@@ -14,7 +14,7 @@ pub enum Profile {
     NoVirtualMemory,
     /// No allocator at all: only the fixed range of [`MockDevice::arena`](crate::MockDevice::arena).
     Arena,
-    /// ROCm 6.1: as 6.2, but pages cannot be exported.
+    /// ROCm 6.1: as 6.2, but pages cannot be exported, nor addresses chosen.
     Hip61,
     /// ROCm 6.2: `map` and `unmap` wait for the default stream, and can fail silently. A capture
     /// hides its stream's earlier fences.
@@ -100,6 +100,10 @@ impl Profile {
         flags.set(PageFlags::EXPORTABLE, self.has_sharing());
         flags.set(PageFlags::RDMA, !self.is_rocm() || matches!(self, Self::Hip713 | Self::Hip714));
         flags
+    }
+
+    pub(crate) fn takes_address_hints(self) -> bool {
+        self != Self::Hip61
     }
 
     pub(crate) fn exportable_pages_leak_descriptors(self) -> bool {

@@ -43,7 +43,7 @@ pub(crate) struct Mapping {
     pub(crate) bytes: u64,
     /// Access was granted once, which shows that the mapping is real.
     pub(crate) proven: bool,
-    page: u64,
+    pub(crate) page: u64,
     access: DeviceSet,
     /// It is being mapped or unmapped.
     changing: bool,

@@ -20,11 +20,18 @@ impl Driver<'_> {
         Err(self.error(ErrorKind::OutOfMemory))
     }
 
-    fn deallocate(&mut self, at: Address, bytes: u64, origin: Origin) -> Result<Mapping> {
-        self.world.deallocate(self.me, at, bytes, origin).ok_or_else(|| {
+    fn require_allocation(&mut self, at: Address, bytes: u64, origin: Origin) -> Result<()> {
+        let found = self.world.mappings.get(&at.0).map(|it| (it.owner, it.bytes, it.origin));
+        if found != Some((self.me, bytes, origin)) {
             let detail = format_args!("{bytes} bytes at {at} are not one live allocation");
-            self.refuse(ViolationKind::BadArgument, detail)
-        })
+            return Err(self.refuse(ViolationKind::BadArgument, detail));
+        }
+        Ok(())
+    }
+
+    fn deallocate(&mut self, at: Address, bytes: u64, origin: Origin) -> Result<Mapping> {
+        self.require_allocation(at, bytes, origin)?;
+        self.world.deallocate(at).ok_or(self.error(ErrorKind::InvalidArgument))
     }
 
     /// The stream's queued frees that would go towards `bytes`, and what they leave wanting.
@@ -63,6 +70,10 @@ impl PlainMemory for MockDevice {
 impl OrderedMemory for MockDevice {
     fn allocate_on(&self, stream: StreamHandle, bytes: u64) -> Result<Address> {
         let mut driver = self.enter(Call::AllocateOn)?;
+        driver.require_some(bytes)?;
+        if bytes > self.settings.total_bytes {
+            return Err(driver.error(ErrorKind::OutOfMemory));
+        }
         let slot = driver.uncaptured_stream(stream)?;
         let (claims, wanting) = driver.reusable_frees(slot, bytes);
         let shortfall = wanting.saturating_sub(driver.context().pool.idle_bytes);
@@ -92,6 +103,7 @@ impl OrderedMemory for MockDevice {
 
     fn free_on(&self, stream: StreamHandle, at: Address, bytes: u64) -> Result<()> {
         let mut driver = self.enter(Call::FreeOn)?;
+        driver.require_allocation(at, bytes, Origin::Ordered)?;
         let slot = driver.uncaptured_stream(stream)?;
         let Mapping { memory, .. } = driver.deallocate(at, bytes, Origin::Ordered)?;
         let ticket = driver.world.next_stamp(slot).ticket;

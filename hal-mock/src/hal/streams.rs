@@ -1,11 +1,25 @@
 use crate::driver::Driver;
-use crate::model::{Effect, Fence};
+use crate::model::{Effect, Fence, Slot};
 use crate::{Call, MockDevice};
 use pagequilt::hal::{ErrorKind, FenceHandle, Result, StreamHandle, Streams};
 
 impl Driver<'_> {
     fn fence(&mut self, fence: FenceHandle) -> Result<Fence> {
         self.context().fences.get(&fence.0).cloned().ok_or_else(|| self.unknown(fence))
+    }
+
+    /// For a peer's stream whose handle is going: leaves a stream here that waits for its work.
+    fn relay(&mut self, slot: Slot) -> Result<()> {
+        let stream = &self.world.streams[slot];
+        if stream.owner == self.me {
+            return Ok(());
+        }
+        if stream.capture.is_some() {
+            return Err(self.error(ErrorKind::Capture));
+        }
+        let (point, relay) = (self.world.mark(slot), self.world.new_stream(self.me));
+        self.world.enqueue(relay, Effect::Wait(point));
+        Ok(())
     }
 
     pub(super) fn add_fence(&mut self, fence: Fence) -> FenceHandle {
@@ -19,19 +33,15 @@ impl Driver<'_> {
 impl MockDevice {
     /// Gives a handle here to a stream of a [peer](crate::MockBuilder::build_peers), as the real
     /// HALs do. It takes fences and waits, but no work. A synchronisation of this device, and a
-    /// device fence, cover that stream from then on.
+    /// device fence, cover what is queued on that stream until the handle is released.
     pub fn adopt_peer_stream(&self, stream: StreamHandle) -> Result<StreamHandle> {
         let mut driver = self.enter(Call::CreateStream)?;
         let world = &*driver.world;
         let found = world.peers_of(self.index).find_map(|peer| {
             let slot = *peer.streams.get(&stream.0)?;
-            (!peer.peer_streams.contains(&slot)).then_some(slot)
+            (world.contexts[world.streams[slot].owner].seat.gpu == peer.seat.gpu).then_some(slot)
         });
         let slot = found.ok_or_else(|| driver.unknown(stream))?;
-        if driver.context().peer_streams.insert(slot) {
-            // Its slot must never pass to another stream.
-            driver.world.streams[slot].holders += 1;
-        }
         Ok(driver.world.new_stream_handle_for(self.index, slot))
     }
 }
@@ -49,12 +59,13 @@ impl Streams for MockDevice {
         let slot = driver.any_stream(stream)?;
         driver.context().streams.remove(&stream.0);
         driver.context().books.streams -= 1;
+        let relayed = driver.relay(slot);
         let stream = &mut driver.world.streams[slot];
         stream.holders -= 1;
         if stream.holders == 0 {
             stream.capture = None;
         }
-        admitted
+        admitted.and(relayed)
     }
 
     fn is_capturing(&self, stream: StreamHandle) -> Result<bool> {

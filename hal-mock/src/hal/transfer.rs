@@ -20,8 +20,8 @@ impl Transfer for MockDevice {
 
     fn read(&self, stream: StreamHandle, from: Address, to: &mut [u8]) -> Result<()> {
         let mut driver = self.enter(Call::Read)?;
-        let slot = driver.uncaptured_stream(stream)?;
         let pieces = driver.device_pieces(from, to.len() as u64)?;
+        let slot = driver.uncaptured_stream(stream)?;
         let data = Arc::new(OnceLock::new());
         driver.note_use(slot, Place::Device(from), to.len() as u64);
         driver.world.enqueue(slot, Effect::Download(pieces, data.clone()));
@@ -35,8 +35,8 @@ impl Transfer for MockDevice {
     fn write(&self, stream: StreamHandle, from: &[u8], to: Address) -> Result<()> {
         let bytes = from.len() as u64;
         let mut driver = self.enter(Call::Write)?;
-        let slot = driver.uncaptured_stream(stream)?;
         let pieces = driver.device_pieces(to, bytes)?;
+        let slot = driver.uncaptured_stream(stream)?;
         let pattern = Pattern::Bytes { data: from.into(), origin: 0 };
         driver.note_use(slot, Place::Device(to), bytes);
         driver.world.enqueue(slot, Effect::Upload(Stretch { range: 0..bytes, pattern }, pieces));

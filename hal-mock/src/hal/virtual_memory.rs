@@ -178,11 +178,14 @@ impl VirtualMemory for MockDevice {
     }
 
     fn can_reserve_at(&self) -> bool {
-        true
+        self.profile().takes_address_hints()
     }
 
     fn reserve_at(&self, at: Address, bytes: u64) -> Result<()> {
         let mut driver = self.enter(Call::ReserveAt)?;
+        if !self.can_reserve_at() {
+            return Err(driver.error(ErrorKind::Unsupported));
+        }
         driver.require_granules(at.0)?;
         driver.add_reservation(Some(at.0), bytes).map(drop)
     }

@@ -47,8 +47,6 @@ pub(crate) struct Context {
 
     pub(crate) arena: Option<Address>,
     pub(crate) default_stream: Option<Slot>,
-    /// The streams of other GPUs that it has adopted, ever.
-    pub(crate) peer_streams: BTreeSet<Slot>,
     pub(crate) pool: Pool,
     pub(crate) reservations: BTreeMap<u64, Reservation>,
 

@@ -149,19 +149,11 @@ impl World {
         Some((Address(base), memory))
     }
 
-    /// Takes away the addresses of exactly one allocation. Its memory is left to the caller.
-    pub(crate) fn deallocate(
-        &mut self,
-        owner: usize,
-        at: Address,
-        bytes: u64,
-        origin: Origin,
-    ) -> Option<Mapping> {
-        let found = self.mappings.get(&at.0)?;
-        if (found.owner, found.bytes, found.origin) != (owner, bytes, origin) {
-            return None;
-        }
-        self.give_addresses_back(owner, at.0, bytes.next_multiple_of(ALLOCATION_ALIGNMENT));
-        self.mappings.remove(&at.0)
+    /// Takes away the addresses of an allocation. Its memory is left to the caller.
+    pub(crate) fn deallocate(&mut self, at: Address) -> Option<Mapping> {
+        let found = self.mappings.remove(&at.0)?;
+        let span = found.bytes.next_multiple_of(ALLOCATION_ALIGNMENT);
+        self.give_addresses_back(found.owner, at.0, span);
+        Some(found)
     }
 }

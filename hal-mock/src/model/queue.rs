@@ -92,10 +92,11 @@ impl World {
         StreamHandle(handle)
     }
 
-    /// A context's own streams, and those of peers that it has adopted.
+    /// A context's own streams, and those of peers that it has a handle to.
     pub(crate) fn slots_of(&self, owner: usize) -> Vec<Slot> {
         let own = (0..self.streams.len()).filter(|&slot| self.streams[slot].owner == owner);
-        own.chain(self.contexts[owner].peer_streams.iter().copied()).collect()
+        let handles = self.contexts[owner].streams.values().copied();
+        own.chain(handles.filter(|&slot| self.streams[slot].owner != owner)).collect()
     }
 
     /// The stamp that the next operation will get.

@@ -1,7 +1,7 @@
 use super::Checked;
 use crate::ledger::{AreaKind, Ledger};
-use crate::{Driver, lock};
-use pagequilt::hal::{ErrorKind, Quirks};
+use crate::{Driver, Properties, lock};
+use pagequilt::hal::{DeviceSet, ErrorKind, Quirks};
 use std::mem::take;
 
 /// Frees all that is left. It waits for the device only if queued work could use some of that.
@@ -35,7 +35,7 @@ impl<D: Driver> Drop for Checked<D> {
                 // Work may still be running, and a leak is better than a fault.
                 return Ok(());
             }
-            free_memory(driver, ledger, self.properties.quirks);
+            free_memory(driver, ledger, &self.properties);
             if let Some(&pool) = self.pool.get() {
                 _ = driver.destroy_pool(pool);
             }
@@ -53,11 +53,18 @@ impl<D: Driver> Drop for Checked<D> {
 /// # Safety
 ///
 /// The driver is entered, the ledger is its own, and no work is queued.
-unsafe fn free_memory(driver: &impl Driver, ledger: Ledger, quirks: Quirks) {
+unsafe fn free_memory(driver: &impl Driver, ledger: Ledger, properties: &Properties) {
+    let own = DeviceSet::only(properties.ordinal);
     // SAFETY: the ledger lists each live mapping, page and area once.
     unsafe {
         for (at, mapping) in ledger.mappings {
-            if mapping.proven || !quirks.contains(Quirks::UNRELIABLE_MAP) {
+            // Granting access shows that a mapping is real, but an import's descriptor may be closed.
+            let created =
+                ledger.pages.get(&mapping.page).is_some_and(|it| it.created_with.is_some());
+            if mapping.proven
+                || !properties.quirks.contains(Quirks::UNRELIABLE_MAP)
+                || created && driver.set_access(at, mapping.bytes, own, true).is_ok()
+            {
                 _ = driver.unmap(at, mapping.bytes);
             }
         }

@@ -2,6 +2,7 @@
 //! HAL's too.
 #![cfg(all(target_os = "linux", target_pointer_width = "64"))]
 
+mod allocator;
 mod conformance;
 mod ownership;
 mod releases;

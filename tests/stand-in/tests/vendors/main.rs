@@ -5,6 +5,7 @@
 //! `hip` to choose one vendor's tests. Those that need a particular stand-in are left out then.
 #![cfg(all(target_os = "linux", target_pointer_width = "64"))]
 
+mod agreement;
 mod cuda;
 mod device_fences;
 mod equal;
