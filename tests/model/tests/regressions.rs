@@ -143,3 +143,15 @@ fn a_drop_that_cannot_wait_leaves_imports_mapped_under_their_work() {
     let ops = vec![export, import, fail_always(Calls::One(wait as u8))];
     assert_eq!(Program { ops, abrupt: true, ..Program::default() }.run(), 3);
 }
+
+#[test]
+fn a_stream_that_is_recorded_for_an_empty_buffer_holds_the_pages_that_come_later() {
+    let ops = [
+        GrowableOp::Create { stream: 0, pool: 0, large_pages: false, max: 32 },
+        GrowableOp::Use { buffer: 0, stream: 1 },
+        GrowableOp::Grow { buffer: 0, len: u8::MAX },
+        GrowableOp::Shrink { buffer: 0, len: 64 },
+        GrowableOp::Grow { buffer: 0, len: u8::MAX },
+    ];
+    run(|_| {}, &ops.map(Growable));
+}

@@ -127,9 +127,6 @@ impl Model {
             let buffer = &mut self.shadow.buffers[place];
             buffer.data.len = buffer.data.len.min(len);
             buffer.filled = buffer.filled.min(buffer.data.len.next_multiple_of(buffer.page_size));
-            if buffer.data.len == 0 {
-                buffer.data.readers.clear();
-            }
         }
     }
 
@@ -145,11 +142,9 @@ impl Model {
 
     fn use_buffer(&mut self, place: Place, stream: u8) {
         let Some(stream) = self.shadow.stream(stream) else { return };
-        let Buffer { id, data: Data { stream: owner, pool, len, .. }, .. } =
-            self.shadow.buffers[place];
+        let Buffer { id, data: Data { stream: owner, pool, .. }, .. } = self.shadow.buffers[place];
         let answer = self.allocator.record_growable_stream(id, self.shadow.streams[stream].id);
-        if self.accept(answer).is_some() && len > 0 && self.shadow.join_readers(owner, pool, stream)
-        {
+        if self.accept(answer).is_some() && self.shadow.join_readers(owner, pool, stream) {
             self.shadow.buffers[place].data.readers.push(stream);
             self.shadow.read(&self.shadow.buffers[place].data);
         }
