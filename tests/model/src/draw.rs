@@ -70,6 +70,10 @@ fn extra(
             let calls = [&[Call::FencePassed], &Call::ALL[FIRST_CALLS..]].concat();
             Op::Fail(Failure { of: Calls::Named(*u.choose(&calls)?), ..u.arbitrary()? })
         }
+        // It takes as long as several programs.
+        26 if has(1) && u.arbitrary::<u8>()? >= 248 => {
+            Op::Care(CareOp::EvictMany { lies: u.arbitrary()? })
+        }
         30..32 if has(4) => Op::ExportPageAt { block: u.arbitrary()?, share: u.arbitrary()? },
         32 if has(5) => Op::Care(CareOp::SuspendFences(u.ratio(1, 3)?)),
         33 if has(6) => Op::Graph(GraphOp::BeginWithoutPool(u.arbitrary()?)),

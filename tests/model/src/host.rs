@@ -5,7 +5,7 @@ use crate::locks::{self, Watched};
 use crate::shadow::Shadow;
 use pagequilt::hal::{self, Device, DriverError, ErrorKind, StreamHandle};
 use pagequilt::platform::{Slot, Storage};
-use pagequilt::{Address, Platform};
+use pagequilt::{Address, Block, Platform};
 use pagequilt_hal_mock::MockDevice;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -35,7 +35,13 @@ pub(crate) struct Surroundings {
     pub(crate) shadow: RefCell<Shadow>,
     /// How many more blocks the hook will free.
     pub(crate) hook_frees: Cell<u8>,
+    /// Blocks that the hook frees before those, one a call.
+    pub(crate) hoard: RefCell<Vec<Block>>,
+    /// Whether it claims success even when it has freed nothing.
+    pub(crate) hook_lies: Cell<bool>,
     pub(crate) hook_calls: Cell<u64>,
+    /// Whether it freed a block when it last ran in this call, if it has run.
+    pub(crate) hook_freed: Cell<Option<bool>>,
     /// The key and size of each custom segment that is out.
     pub(crate) segments: RefCell<BTreeMap<Address, (u64, u64)>>,
     /// Segments that came back while the device could not take them.
@@ -51,12 +57,24 @@ impl Surroundings {
             device: device.clone(),
             shadow: RefCell::new(shadow),
             hook_frees: Cell::default(),
+            hoard: RefCell::default(),
+            hook_lies: Cell::default(),
             hook_calls: Cell::default(),
+            hook_freed: Cell::default(),
             segments: RefCell::default(),
             undelivered: RefCell::default(),
             capturing: Cell::default(),
             registered: RefCell::default(),
         }
+    }
+
+    fn evict_one(&self, allocator: &Allocator) -> bool {
+        if let Some(block) = self.hoard.borrow_mut().pop() {
+            return allocator.free(block).is_ok();
+        }
+        let Some(left) = self.hook_frees.get().checked_sub(1) else { return false };
+        self.hook_frees.set(left);
+        self.shadow.borrow_mut().free_any(allocator, left)
     }
 
     pub(crate) fn deliver_segments(&self) {
@@ -86,9 +104,9 @@ impl Platform for Host {
     fn reclaim(&self, allocator: &Allocator, _bytes: u64) -> bool {
         assert_unlocked();
         self.0.hook_calls.set(self.0.hook_calls.get() + 1);
-        let Some(left) = self.0.hook_frees.get().checked_sub(1) else { return false };
-        self.0.hook_frees.set(left);
-        self.0.shadow.borrow_mut().free_any(allocator, left)
+        let freed = self.0.evict_one(allocator);
+        self.0.hook_freed.set(Some(freed));
+        freed || self.0.hook_lies.get()
     }
 
     fn releasing_segment(&self, at: Address, bytes: u64) {

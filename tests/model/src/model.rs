@@ -202,6 +202,7 @@ impl Model {
             (self.device.faults_fired(), self.device.total_calls(), intruders.len());
         self.arm_failures();
         mem::swap(&mut self.shadow, &mut self.around.shadow.borrow_mut());
+        self.around.hook_freed.set(None);
         locks::start_call(intruders);
         let answer = call(&mut self.allocator);
         self.intruded = locks::end_call() < waiting;

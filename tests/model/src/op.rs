@@ -137,6 +137,12 @@ pub enum CareOp {
     /// Another allocator of the process suspends device-wide fences, or resumes them.
     #[arbitrary(skip)]
     SuspendFences(bool),
+    /// Gives the hook over a thousand tiny blocks to free, one a call, and asks for all the memory.
+    /// A hook that `lies` goes on claiming success once they are gone.
+    #[arbitrary(skip)]
+    EvictMany {
+        lies: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Arbitrary)]

@@ -81,6 +81,7 @@ impl Model {
         {
             return;
         }
+        self.assert_hook_was_exhausted();
         let config = &self.setup.config;
         let (size, alignment) = (self.rounded(report.requested), alignment.max(config.quantum));
         let small = report.requested <= MIB;
@@ -96,6 +97,13 @@ impl Model {
         };
         self.judge_shortage(report, needed, pool);
         self.assert_no_idle_run(size, alignment, pool);
+    }
+
+    /// While the hook still frees blocks, the next one might be enough.
+    pub(crate) fn assert_hook_was_exhausted(&self) {
+        let freed = self.around.hook_freed.get();
+        assert!(freed.is_some() || !self.undisturbed(), "the hook was not asked before a refusal");
+        assert!(freed != Some(true) || !self.undisturbed(), "the hook was still making progress");
     }
 
     /// `needed` is what would surely do, if it could be taken from the device.

@@ -155,3 +155,11 @@ fn a_stream_that_is_recorded_for_an_empty_buffer_holds_the_pages_that_come_later
     ];
     run(|_| {}, &ops.map(Growable));
 }
+
+#[test]
+fn a_request_goes_on_while_the_hook_frees_blocks_and_ends_once_it_only_claims_to() {
+    for lies in [false, true] {
+        run(|_| {}, &[Care(CareOp::EvictMany { lies })]);
+        run(|_| {}, &[allocate(1, Size::Pages(0, 0)), Care(CareOp::EvictMany { lies })]);
+    }
+}

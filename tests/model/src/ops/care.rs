@@ -5,7 +5,10 @@ use crate::shadow::Kind;
 use crate::{CareOp, Tables};
 use pagequilt::config::Limit;
 use pagequilt::hal::Device;
-use pagequilt::{Error, Feature, Wait};
+use pagequilt::{Error, Feature, Request, Wait};
+
+/// More than any bound that one would put on the calls of a hook that frees nothing.
+const HOARD: usize = 1100;
 
 impl Model {
     pub(crate) fn care_op(&mut self, op: CareOp) {
@@ -55,6 +58,23 @@ impl Model {
             CareOp::TakeAvailable(stream) => self.take_available(stream),
             CareOp::Reconfigure(bits) => self.reconfigure(bits),
             CareOp::SuspendFences(suspend) => self.suspend_fences(suspend),
+            CareOp::EvictMany { lies } => self.evict_many(lies),
+        }
+    }
+
+    fn evict_many(&mut self, lies: bool) {
+        let pool = &self.shadow.pools[0];
+        let roomy = self.setup.tables == Tables::Roomy;
+        let packs = roomy && matches!(pool.kind, Kind::Paged | Kind::Segments | Kind::Arena);
+        let Some(stream) = self.shadow.stream(0).filter(|_| packs) else { return };
+        let crumb = Request::new(1, self.shadow.streams[stream].id).in_pool(pool.id);
+        let take = |_| self.allocator.allocate_with(crumb.waiting(Wait::NoHostWait)).ok();
+        self.around.hoard.replace((0..HOARD).map_while(take).collect());
+        self.around.hook_lies.set(lies);
+        self.request(stream, self.limit.min(self.setup.total_bytes), Some(0), Wait::Anything);
+        self.around.hook_lies.set(false);
+        for block in self.around.hoard.take() {
+            self.allocator.free(block).expect("the block is live");
         }
     }
 
