@@ -20,6 +20,16 @@ fn idle_runs(region: &[BlockInfo]) -> impl Iterator<Item = Range<u64>> {
     })
 }
 
+/// The bytes of a paged region's pages that no live block touches.
+fn in_idle_pages(region: &[BlockInfo]) -> u64 {
+    let BlockInfo { region: start, page_size, .. } = region[0];
+    let whole_pages = |run: Range<u64>| {
+        let (from, to) = (run.start - start.0, run.end - start.0);
+        (to / page_size).saturating_sub(from.div_ceil(page_size))
+    };
+    idle_runs(region).map(whole_pages).sum::<u64>() * page_size
+}
+
 impl Model {
     /// No wait ends a lease, so a leased block is as good as live.
     fn listing_with_loans_live(&self) -> Vec<BlockInfo> {
@@ -42,16 +52,11 @@ impl Model {
             let idle = region.iter().all(|block| block.state != BlockState::Live);
             return if idle { region.iter().map(|block| block.size).sum() } else { 0 };
         }
-        let whole_pages = |run: Range<u64>| {
-            let (from, to) = (run.start - first.region.0, run.end - first.region.0);
-            (to / first.page_size).saturating_sub(from.div_ceil(first.page_size))
-        };
-        let pages: u64 = idle_runs(region).map(whole_pages).sum();
         let unreservable = region.iter().all(|block| block.state != BlockState::Live)
             && !self.ended.buffer_regions.contains(&first.region)
             && !self.device.quirks().contains(Quirks::RELEASE_LEAKS);
         let kept = self.driver_keeps_pages() && !(unreservable && self.pages_stayed_put());
-        if kept || self.deceived { 0 } else { pages * first.page_size }
+        if kept || self.deceived { 0 } else { in_idle_pages(region) }
     }
 
     /// Where a page's memory stays with every reservation that has mapped it, a move ties it down.
@@ -65,6 +70,20 @@ impl Model {
         let regions = listing.chunk_by(|left, right| left.region == right.region);
         let regions = regions.filter(|it| pool.is_none_or(|pool| pool == self.place_of(&it[0])));
         regions.map(|region| self.releasable(region)).sum()
+    }
+
+    /// The bytes of a pool's pages that no live block touches, whether or not they could go back.
+    pub(crate) fn idle_pages_of(&self, pool: Place) -> u64 {
+        let listing = self.listing();
+        let regions = listing.chunk_by(|left, right| left.region == right.region);
+        regions.filter(|region| self.place_of(&region[0]) == pool).map(in_idle_pages).sum()
+    }
+
+    /// What a paused pool needs: a graph may use any of its addresses, and nothing else may.
+    pub(crate) fn bytes_to_restore(&self, pool: Place) -> u64 {
+        let slot = &self.shadow.pools[pool];
+        let all = self.allocator.pool_stats(slot.id).expect("it is not released").reserved_bytes;
+        if slot.graph { all } else { all - self.idle_pages_of(pool) }
     }
 
     /// The most that a block for `bytes` can take up.

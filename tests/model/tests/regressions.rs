@@ -163,3 +163,15 @@ fn a_request_goes_on_while_the_hook_frees_blocks_and_ends_once_it_only_claims_to
         run(|_| {}, &[allocate(1, Size::Pages(0, 0)), Care(CareOp::EvictMany { lies })]);
     }
 }
+
+#[test]
+fn a_pool_resumes_with_room_only_for_its_live_blocks() {
+    let options = Options { pool: Some(1), ..Options::default() };
+    let in_pool = |pages| AllocateWith { stream: 0, size: Size::Pages(pages, 0), options };
+    let (pause, others) =
+        (Pool(PoolOp::Pause { pool: 1, save: true }), allocate(0, Size::Pages(5, 0)));
+    for freeing in [[free(1), pause], [pause, free(1)]] {
+        let before = [Pool(PoolOp::CreatePaged), in_pool(1), in_pool(5)];
+        run(|_| {}, &[&before[..], &freeing, &[others, others, Pool(PoolOp::Resume(0))]].concat());
+    }
+}

@@ -229,9 +229,12 @@ impl Model {
             return self.expect_error(answer, Error::PoolBusy);
         }
         if let Err(Error::OutOfMemory(report)) = &answer {
-            return self.judge_shortage(report, report.requested, pool);
+            return self.judge_shortage(report, self.bytes_to_restore(pool), pool);
         }
         if self.accept(answer).is_some() {
+            let (slot, idle) = (&self.shadow.pools[pool], self.idle_pages_of(pool));
+            let wasted = slot.paused && !slot.graph && idle > 0 && self.had_to_be_thrifty();
+            assert!(!wasted, "{idle} bytes came back under no live block");
             self.shadow.pools[pool].paused = false;
             let blocks = self.shadow.blocks.iter().filter(|block| block.data.pool == pool);
             blocks.for_each(|block| self.shadow.read(&block.data));
