@@ -12,6 +12,7 @@
 
 mod audit;
 mod draw;
+mod held;
 mod host;
 pub mod inputs;
 mod journal;

@@ -149,7 +149,8 @@ impl Model {
             Kind::Segments => self.setup.config.max_split_size == u64::MAX && !slot.unsplit,
             _ => false,
         };
-        if !splits || slot.graph || !self.had_to_be_thrifty() || !self.could_wait() {
+        let over_limit = self.allocator.stats().reserved_bytes.all.current > self.limit;
+        if !splits || over_limit || slot.graph || !self.had_to_be_thrifty() || !self.could_wait() {
             return;
         }
         let listing = self.listing_with_loans_live();

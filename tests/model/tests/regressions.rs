@@ -175,3 +175,11 @@ fn a_pool_resumes_with_room_only_for_its_live_blocks() {
         run(|_| {}, &[&before[..], &freeing, &[others, others, Pool(PoolOp::Resume(0))]].concat());
     }
 }
+
+#[test]
+fn a_lowered_limit_bounds_what_the_cache_serves_and_keeps() {
+    let (two_pages, lower) = (allocate(0, Size::Pages(1, 0)), Care(CareOp::Limit(64)));
+    let before = [&[two_pages; 6][..], &[lower], &[free(0); 6]].concat();
+    run(|_| {}, &[&before[..], &[two_pages; 6]].concat());
+    run(|_| {}, &[&before[..], &[Care(CareOp::Synchronize)]].concat());
+}

@@ -124,6 +124,7 @@ impl Model {
                 assert!(block.address().0.is_multiple_of(alignment), "{block:?} is misaligned");
                 self.expect_event(EventKind::Allocate, block.address(), bytes);
                 self.shadow.admit(block, stream, pool, tag, sealed);
+                self.assert_served_within_limit(pool);
                 return true;
             }
             Err(Error::WouldBlock) if wait < Wait::Anything => {}

@@ -124,6 +124,7 @@ impl Model {
         } else if self.accept(answer).is_some() && self.undisturbed() {
             let pending = self.allocator.stats().pending_bytes;
             assert!(pending == 0 || !self.shadow.loans.is_empty(), "blocks wait for no work");
+            self.assert_no_idle_excess();
         }
     }
 
@@ -147,7 +148,8 @@ impl Model {
         let splits = kind == Kind::Paged || self.setup.config.max_split_size == u64::MAX;
         let caches = matches!(kind, Kind::Paged | Kind::Segments | Kind::Arena);
         let alone = self.had_to_be_thrifty() && !self.expects_intruders();
-        caches && splits && alone && self.setup.tables == Tables::Roomy
+        let within_limit = self.reserved() <= self.limit;
+        caches && splits && alone && within_limit && self.setup.tables == Tables::Roomy
     }
 
     fn take_available(&mut self, nth: u8) {

@@ -1,0 +1,25 @@
+//! Whether the allocator holds more than it has any use for.
+
+use crate::model::Model;
+use crate::shadow::{Kind, Place};
+
+impl Model {
+    /// Memory that was cached under a higher limit must not serve requests past a lower one.
+    pub(crate) fn assert_served_within_limit(&self, pool: Place) {
+        let counts = |pool: Place| {
+            !self.shadow.pools[pool].paused
+                && !matches!(self.shadow.pools[pool].kind, Kind::Arena | Kind::Ordered)
+        };
+        let blocks = self.shadow.blocks.iter().map(|block| &block.data);
+        let all = blocks.chain(self.shadow.buffers.iter().map(|buffer| &buffer.data));
+        let live: u64 = all.filter(|data| counts(data.pool)).map(|data| data.len).sum();
+        assert!(live <= self.limit || !counts(pool), "{live} bytes are live past the limit");
+    }
+
+    /// For when the allocator has seen all work end.
+    pub(crate) fn assert_no_idle_excess(&self) {
+        let excess = self.allocator.stats().reserved_bytes.all.current.saturating_sub(self.limit);
+        let idle = if excess > 0 { self.idle_bytes(None) } else { 0 };
+        assert_eq!(idle, 0, "idle memory stays, {excess} bytes past the limit");
+    }
+}
