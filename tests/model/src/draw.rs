@@ -74,6 +74,7 @@ fn extra(
         26 if has(1) && u.arbitrary::<u8>()? >= 248 => {
             Op::Care(CareOp::EvictMany { lies: u.arbitrary()? })
         }
+        27 if has(2) => Op::Repeat(u.arbitrary()?),
         30..32 if has(4) => Op::ExportPageAt { block: u.arbitrary()?, share: u.arbitrary()? },
         32 if has(5) => Op::Care(CareOp::SuspendFences(u.ratio(1, 3)?)),
         33 if has(6) => Op::Graph(GraphOp::BeginWithoutPool(u.arbitrary()?)),

@@ -152,6 +152,7 @@ impl Model {
             Op::Growable(op) => self.growable_op(op),
             Op::Share(op) => self.share_op(op),
             Op::ExportPageAt { block, share } => self.export_page_at(block, share),
+            Op::Repeat(job) => self.repeat(job),
             Op::Misuse(misuse) => self.misuse(misuse),
             Op::Meanwhile { spell, does } => return self.intrusions.push((spell, does)),
             Op::Fail(failure) => return self.failures.push(failure),

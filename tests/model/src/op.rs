@@ -53,6 +53,8 @@ pub enum Op {
         share: u8,
     },
     Misuse(Misuse),
+    /// The same short job many times over, each on a new stream. What is held must not pile up.
+    Repeat(Job),
     /// Another thread gets in before the next call takes the fast lock for the `spell`-th time.
     Meanwhile {
         spell: u8,
@@ -112,6 +114,32 @@ pub enum StreamOp {
     Retire(u8),
     Abandon(u8),
     FinishAll,
+}
+
+/// It allocates one block, fills it and frees it, and then the device finishes its work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Arbitrary)]
+pub struct Job {
+    pub size: u8,
+    pub foreign: bool,
+    pub last_use: LastUse,
+    pub ending: Ending,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Arbitrary)]
+pub enum LastUse {
+    Own,
+    FreeOnOwn,
+    Recorded,
+    FreeOnOther,
+}
+
+/// What becomes of a job's stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Arbitrary)]
+pub enum Ending {
+    Retired,
+    Abandoned,
+    /// It stays registered, and is not named again.
+    Forgotten,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Arbitrary)]

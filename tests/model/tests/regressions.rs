@@ -183,3 +183,20 @@ fn a_lowered_limit_bounds_what_the_cache_serves_and_keeps() {
     run(|_| {}, &[&before[..], &[two_pages; 6]].concat());
     run(|_| {}, &[&before[..], &[Care(CareOp::Synchronize)]].concat());
 }
+
+#[test]
+fn the_memory_of_abandoned_streams_does_not_pile_up() {
+    let job = Job { size: 0, foreign: true, last_use: LastUse::Own, ending: Ending::Abandoned };
+    for lag in [Lag::Idle, Lag::Manual] {
+        run(|setup| setup.lag = lag, &[Repeat(job)]);
+    }
+}
+
+#[test]
+fn memory_that_is_freed_on_another_foreign_stream_does_not_pile_up() {
+    let job =
+        Job { size: 0, foreign: true, last_use: LastUse::FreeOnOther, ending: Ending::Forgotten };
+    for lag in [Lag::Idle, Lag::Manual] {
+        run(|setup| setup.lag = lag, &[Repeat(job)]);
+    }
+}

@@ -7,6 +7,7 @@ mod graphs;
 mod growable;
 mod misuse;
 mod pools;
+mod repeat;
 mod share;
 mod streams;
 
