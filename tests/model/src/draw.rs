@@ -75,6 +75,7 @@ fn extra(
             Op::Care(CareOp::EvictMany { lies: u.arbitrary()? })
         }
         27 if has(2) => Op::Repeat(u.arbitrary()?),
+        28 if has(3) => Op::Graph(GraphOp::Retry { stream: u.arbitrary()?, share: u.arbitrary()? }),
         30..32 if has(4) => Op::ExportPageAt { block: u.arbitrary()?, share: u.arbitrary()? },
         32 if has(5) => Op::Care(CareOp::SuspendFences(u.ratio(1, 3)?)),
         33 if has(6) => Op::Graph(GraphOp::BeginWithoutPool(u.arbitrary()?)),

@@ -222,6 +222,12 @@ pub enum GraphOp {
     /// A capture that is declared with no pool.
     #[arbitrary(skip)]
     BeginWithoutPool(u8),
+    /// Captures one block into a new pool, aborts, gives both up, and starts the same again.
+    #[arbitrary(skip)]
+    Retry {
+        stream: u8,
+        share: u8,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Arbitrary)]

@@ -72,6 +72,17 @@ impl Model {
         regions.map(|region| self.releasable(region)).sum()
     }
 
+    /// The part of that which the last call could have got back.
+    fn recoverable(&self, pool: Option<Place>) -> u64 {
+        if self.could_wait() {
+            return self.idle_bytes(pool);
+        }
+        let declared = self.shadow.capture_pool().is_some();
+        let pools = (0..self.shadow.pools.len()).filter(|&it| pool.is_none_or(|pool| pool == it));
+        let spent = pools.filter(|&it| declared && self.shadow.pools[it].spent);
+        spent.map(|it| self.idle_bytes(Some(it))).sum()
+    }
+
     /// The bytes of a pool's pages that no live block touches, whether or not they could go back.
     pub(crate) fn idle_pages_of(&self, pool: Place) -> u64 {
         let listing = self.listing();
@@ -128,16 +139,16 @@ impl Model {
     /// `needed` is what would surely do, if it could be taken from the device.
     pub(crate) fn judge_shortage(&self, report: &OutOfMemory, needed: u64, pool: Place) {
         assert!(report.to_string().starts_with("out of memory"));
-        if !self.had_to_be_thrifty() || !self.could_wait() {
+        if !self.had_to_be_thrifty() {
             return;
         }
         let reserved = self.allocator.stats().reserved_bytes.all.current;
         assert_eq!(report.reserved, reserved, "the report is true");
         let ceiling = self.limit.min(reserved + self.device.free_bytes().unwrap_or(0));
-        let room = ceiling.saturating_sub(reserved.saturating_sub(self.idle_bytes(None)));
+        let room = ceiling.saturating_sub(reserved.saturating_sub(self.recoverable(None)));
         let slot = &self.shadow.pools[pool];
         let in_pool = self.allocator.pool_stats(slot.id).map_or(0, |stats| stats.reserved_bytes);
-        let in_pool = if slot.paused { 0 } else { in_pool - self.idle_bytes(Some(pool)) };
+        let in_pool = if slot.paused { 0 } else { in_pool - self.recoverable(Some(pool)) };
         let room = room.min(slot.limit.saturating_sub(in_pool));
         assert!(needed > room, "{needed} bytes were refused, with room for {room}: {report}");
     }

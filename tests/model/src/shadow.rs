@@ -46,6 +46,8 @@ pub(crate) struct Pool {
     pub(crate) references: u32,
     pub(crate) paused: bool,
     pub(crate) graph: bool,
+    /// When the capture into a pool began, it had been released and had no live block.
+    pub(crate) spent: bool,
     pub(crate) shareable: bool,
     pub(crate) unsplit: bool,
     pub(crate) open_to_peer: bool,

@@ -200,3 +200,13 @@ fn memory_that_is_freed_on_another_foreign_stream_does_not_pile_up() {
         run(|setup| setup.lag = lag, &[Repeat(job)]);
     }
 }
+
+#[test]
+fn a_capture_has_the_memory_of_an_aborted_one_whose_pool_was_released() {
+    for backing in [Backing::Paged, Backing::Plain] {
+        run(
+            |setup| setup.config.backing = backing,
+            &[Graph(GraphOp::Retry { stream: 0, share: 150 })],
+        );
+    }
+}

@@ -3,15 +3,19 @@
 use crate::host::Allocator;
 use crate::model::Model;
 use crate::shadow::{Capture, Data, Kind, Live, Place, pick};
-use crate::{GraphOp, Pinning, Source};
+use crate::{FreeBy, GraphOp, Pinning, Source};
 use pagequilt::hal::Graphs;
-use pagequilt::{Error, Feature};
+use pagequilt::inspect::BlockState;
+use pagequilt::{Error, Feature, Wait};
 
 impl Model {
     pub(crate) fn graph_op(&mut self, op: GraphOp) {
         match op {
             // Whatever comes next ends a capture, so that programs spend most of their time outside.
-            GraphOp::Begin { .. } | GraphOp::BeginUndeclared(_) | GraphOp::BeginWithoutPool(_)
+            GraphOp::Begin { .. }
+            | GraphOp::BeginUndeclared(_)
+            | GraphOp::BeginWithoutPool(_)
+            | GraphOp::Retry { .. }
                 if self.shadow.capture.is_some() =>
             {
                 self.end_capture(true);
@@ -31,6 +35,7 @@ impl Model {
                     self.begin_capture(Capture { stream, id, pool: None });
                 }
             }
+            GraphOp::Retry { stream, share } => self.retry_capture(stream, share),
             GraphOp::End => self.end_capture(true),
             GraphOp::Abort => self.end_capture(false),
             GraphOp::Replay(nth) => self.replay(nth),
@@ -67,11 +72,48 @@ impl Model {
         if self.private_pool(pool).is_none() {
             self.create_pool(Source::Auto, Pinning::Loose, None);
         }
-        let (Some(pool), Some(stream)) = (self.private_pool(pool), self.shadow.stream(stream))
-        else {
-            return;
-        };
+        if let (Some(pool), Some(stream)) = (self.private_pool(pool), self.shadow.stream(stream)) {
+            self.capture_into(pool, stream);
+        }
+    }
+
+    fn retry_capture(&mut self, stream: u8, share: u8) {
+        let Some(stream) = self.shadow.stream(stream) else { return };
+        for last in [false, true] {
+            let pool = self.shadow.pools.len();
+            self.create_pool(Source::Auto, Pinning::Loose, None);
+            if pool == self.shadow.pools.len() {
+                return;
+            }
+            self.device.finish_all();
+            self.capture_into(pool, stream);
+            let served = self.request(stream, self.shadow.share(share), Some(pool), Wait::Anything);
+            if !last {
+                self.end_capture(false);
+                let block = self.shadow.blocks.iter().rposition(|block| block.data.pool == pool);
+                if let Some(block) = block.filter(|_| served) {
+                    self.free(block as u8, FreeBy::Handle);
+                }
+                self.release_pool(pool);
+            }
+        }
+    }
+
+    /// During a capture the allocator can neither wait nor ask, so it must do that beforehand.
+    fn note_spent_pools(&mut self) {
+        let listing = self.listing();
+        for pool in 0..self.shadow.pools.len() {
+            let slot = &self.shadow.pools[pool];
+            let in_use =
+                listing.iter().any(|it| it.pool == slot.id && it.state == BlockState::Live);
+            let given_up = self.shadow.references(pool) == 0 && !self.shadow.is_leased(pool);
+            self.shadow.pools[pool].spent = given_up && !in_use && self.could_wait();
+        }
+    }
+
+    fn capture_into(&mut self, pool: Place, stream: Place) {
         let id = self.shadow.pools[pool].id;
+        self.note_spent_pools();
         let answer = self.call(|allocator| allocator.begin_capture(id));
         if self.shadow.pools[pool].paused {
             self.expect_error(answer, Error::PoolPaused);
@@ -79,6 +121,9 @@ impl Model {
             self.expect_error(answer, Error::Unsupported(Feature::Graphs));
         } else if let Some(capture) = self.accept(answer) {
             self.shadow.pools[pool].graph = true;
+            if !self.undisturbed() {
+                self.shadow.pools.iter_mut().for_each(|pool| pool.spent = false);
+            }
             self.begin_capture(Capture { stream, id: Some(capture), pool: Some(pool) });
         }
     }

@@ -95,6 +95,7 @@ impl Model {
             references: 1,
             paused: false,
             graph: false,
+            spent: false,
             open_to_peer: false,
             workers: BTreeSet::new(),
             checkpoint: None,
