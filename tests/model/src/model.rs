@@ -44,6 +44,8 @@ pub(crate) struct Model {
     pub(crate) limit: u64,
     pub(crate) floor: u64,
     pub(crate) recording: bool,
+    /// Whether it reads the statistics even in the middle of a burst.
+    pub(crate) looks: bool,
     pub(crate) fences_suspended: bool,
     /// The operations so far that called the allocator.
     pub(crate) effective_ops: usize,
@@ -110,6 +112,7 @@ impl Model {
             setup,
             floor: 0,
             recording: false,
+            looks: false,
             fences_suspended: false,
             effective_ops: 0,
             lost: false,

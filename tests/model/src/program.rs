@@ -52,7 +52,20 @@ impl Program {
     /// Walks all the books only once in `every` operations, which is much faster. Returns how many
     /// operations called the allocator, or `None` if there could be no allocator.
     pub(crate) fn run_auditing(&self, every: usize) -> Option<usize> {
+        if !self.setup.compares_looks {
+            return self.play(every, false);
+        }
+        let mut count = None;
+        let unwatched = journal::keep(|| count = self.play(usize::MAX, false));
+        let watched = journal::keep(|| _ = self.play(every, true));
+        let parting = unwatched.iter().zip(&watched).find(|(left, right)| left != right);
+        assert_eq!(parting, None, "looking changed what the allocator did");
+        count
+    }
+
+    fn play(&self, every: usize, looks: bool) -> Option<usize> {
         let mut model = Model::new(&self.setup)?;
+        model.looks = looks;
         for (index, &op) in self.ops.iter().enumerate() {
             journal::note(|| Entry::Op(index));
             model.step(op, (self.ops.len() - 1 - index).is_multiple_of(every));
@@ -65,7 +78,7 @@ impl Program {
 
     /// [Runs](Self::run) it, and returns every address and driver call. They are the same each time.
     pub fn journal(&self) -> Vec<Entry> {
-        journal::keep(|| _ = self.run_auditing(usize::MAX))
+        journal::keep(|| _ = self.play(usize::MAX, false))
     }
 
     /// What [`run`](Self::run) panics with, if it does.
@@ -93,7 +106,7 @@ impl Program {
                     self.keep_if_failing(|program| program.setup.$($field).+ = usual.$($field).+);
                 )*};
             }
-            reset!(undeclared_uses, config.device_fence, config.exportable);
+            reset!(compares_looks, undeclared_uses, config.device_fence, config.exportable);
             reset!(address_space, integrated);
             reset!(profile, lag, address_seed, scarce_addresses, tables, total_bytes, granularity);
             reset!(config.backing, config.cross_stream, config.limit, config.slack, config.quantum);

@@ -51,6 +51,8 @@ pub struct Setup {
     pub config: Config,
     /// Whether the program follows PyTorch's rule, which only `all_finished` allows.
     pub undeclared_uses: bool,
+    /// Whether the program is run again with looks at the statistics, which must change nothing.
+    pub compares_looks: bool,
     /// Whether wasting memory is a failure too. Any policy must pass without this.
     pub judges_policy: bool,
 }
@@ -72,6 +74,7 @@ impl Default for Setup {
             tables: Tables::Roomy,
             config,
             undeclared_uses: false,
+            compares_looks: false,
             judges_policy: true,
         }
     }
@@ -125,11 +128,12 @@ impl<'a> Arbitrary<'a> for Setup {
 impl Setup {
     /// Applies the settings in an input's header, a byte or two each. Zeroes change nothing.
     pub(crate) fn amend(&mut self, header: &mut Unstructured<'_>) -> Result<()> {
-        let [mode, fence, _, exportable] = header.arbitrary::<[u8; 4]>()?;
+        let [mode, fence, looks, exportable] = header.arbitrary::<[u8; 4]>()?;
         if mode % 2 == 1 {
             self.follow_pytorchs_rule();
         }
         self.config.device_fence = fence % 4 != 3;
+        self.compares_looks = looks % 8 == 7;
         self.config.exportable =
             [Exportable::No, Exportable::Auto, Exportable::Yes][usize::from(exportable % 3)];
         let [profile, addresses, integrated] = header.arbitrary::<[u8; 3]>()?;

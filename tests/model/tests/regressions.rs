@@ -210,3 +210,8 @@ fn a_capture_has_the_memory_of_an_aborted_one_whose_pool_was_released() {
         );
     }
 }
+
+#[test]
+fn reading_the_statistics_changes_no_address() {
+    run(|setup| setup.compares_looks = true, &(1000..1008).map(Burst).collect::<Vec<_>>());
+}

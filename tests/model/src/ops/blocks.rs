@@ -1,7 +1,8 @@
 //! Allocating and freeing.
 
+use crate::host::Allocator;
 use crate::model::Model;
-use crate::shadow::{Kind, Place, Stream};
+use crate::shadow::{Kind, Place, Shadow, Stream};
 use crate::{FreeBy, Options, Patience, Size, Tables};
 use pagequilt::config::CrossStream;
 use pagequilt::hal::{Device, Probe};
@@ -22,6 +23,14 @@ pub(crate) struct Effort {
     /// The work that is queued on the streams that nobody may wait for.
     untouchable: usize,
     on_default_stream: usize,
+}
+
+/// Makes every call that only reads.
+fn look_at(allocator: &Allocator, shadow: &Shadow) {
+    let _ = (allocator.stats(), allocator.pool_stats(shadow.pools[0].id));
+    let _ = shadow.streams.first().map(|stream| allocator.available(stream.id));
+    let _ = allocator.lookup(shadow.last_freed.0);
+    allocator.history(&mut Vec::new(), &mut Vec::new());
 }
 
 impl Model {
@@ -138,13 +147,15 @@ impl Model {
         false
     }
 
-    /// Any other call merges the small blocks that were just freed.
     pub(crate) fn burst(&mut self, seed: u16) {
         let mut rng = fastrand::Rng::with_seed(seed.into());
         let sizes = [Size::Bytes(seed), Size::Bytes(seed / 2), Size::Small(seed as u8)];
         let (shadow, allocator) = (&mut self.shadow, &self.allocator);
         let before = shadow.blocks.len();
         for _ in 0..16 {
+            if self.looks {
+                look_at(allocator, shadow);
+            }
             match rng.u8(0..8) {
                 0 => _ = shadow.use_any(allocator, rng.u8(..), rng.u8(..)),
                 1..5 if shadow.blocks.len() > before => {
