@@ -11,6 +11,7 @@
 //! - a driver call, a wait or a hook where none is allowed, or a call that does not end.
 
 mod audit;
+mod collection;
 mod draw;
 mod held;
 mod host;

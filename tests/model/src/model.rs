@@ -125,6 +125,7 @@ impl Model {
         let (id, kind) = (model.allocator.default_pool(), kind.expect("the device has it"));
         model.add_pool(id, kind, u64::MAX, shareable);
         (0..2).for_each(|_| model.stream_op(StreamOp::Create));
+        model.forget_ages();
         Some(model)
     }
 
@@ -161,6 +162,17 @@ impl Model {
             Op::Fail(failure) => return self.failures.push(failure),
         }
         self.effective_ops += usize::from(locks::was_taken());
+        let plain = matches!(
+            op,
+            Op::Allocate { .. }
+                | Op::AllocateWith { .. }
+                | Op::Free { .. }
+                | Op::Advance { .. }
+                | Op::Stream(_)
+        );
+        if !plain {
+            self.forget_ages();
+        }
         // First, since statistics may never end on books that are corrupt.
         if walk_books {
             self.audit_books();

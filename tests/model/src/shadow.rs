@@ -1,6 +1,7 @@
 //! The shadow: what a correct user knows, and the work that such a user queues.
 
 use crate::Size;
+use crate::collection::Ages;
 use crate::host::Allocator;
 use crate::journal::{self, Entry};
 use crate::undeclared::{Reader, Straggler};
@@ -137,6 +138,8 @@ pub(crate) struct Shadow {
     pub(crate) last_freed: (Address, u64),
     /// Guarded blocks that were overrun, and have not been reported.
     pub(crate) overruns: Vec<Address>,
+    /// `None` unless garbage is collected.
+    pub(crate) ages: Option<Ages>,
     words: u32,
 }
 
@@ -163,6 +166,7 @@ impl Shadow {
             graphs: Vec::new(),
             last_freed: (Address(0), 1),
             overruns: Vec::new(),
+            ages: None,
             words: 0,
         }
     }
@@ -322,6 +326,7 @@ impl Shadow {
         if let Some(word) = live.captured {
             self.check(live.data.stream, &live.data, word);
         }
+        self.note_ages(&live.data);
         self.last_freed = (live.data.address, live.data.len);
         live
     }

@@ -215,3 +215,18 @@ fn a_capture_has_the_memory_of_an_aborted_one_whose_pool_was_released() {
 fn reading_the_statistics_changes_no_address() {
     run(|setup| setup.compares_looks = true, &(1000..1008).map(Burst).collect::<Vec<_>>());
 }
+
+#[test]
+fn garbage_collection_releases_the_pages_that_have_been_idle_the_longest() {
+    let pages = |count: u8| allocate(0, Size::Pages(count - 1, 0));
+    let adjust = |setup: &mut Setup| {
+        (setup.lag, setup.config.slack) = (Lag::Idle, f64::INFINITY);
+        setup.config.garbage_collection_threshold = Some(0.6);
+    };
+    // A small request between the two frees, since only a miss tells their times apart.
+    for [older, newer] in [[0, 1], [2, 0]] {
+        let before = [pages(2), pages(1), pages(1), pages(1)];
+        let freeing = [free(older), allocate(0, Size::Small(1)), free(newer)];
+        run(adjust, &[&before[..], &freeing, &[pages(5)]].concat());
+    }
+}

@@ -117,7 +117,7 @@ impl Model {
         if wait == Wait::NoHostWait {
             let _ = self.device.delay(self.default_stream, Duration::ZERO);
         }
-        let before = self.effort();
+        let (before, collectable) = (self.effort(), self.collectable_runs());
         let answer = match request == Request::new(bytes, id) {
             true if bytes % 3 == 1 => self.call(|allocator| {
                 Rc::get_mut(allocator).expect("it has one owner").allocate_mut(bytes, id)
@@ -134,6 +134,9 @@ impl Model {
                 self.expect_event(EventKind::Allocate, block.address(), bytes);
                 self.shadow.admit(block, stream, pool, tag, sealed);
                 self.assert_served_within_limit(pool);
+                if !collectable.is_empty() && self.effort().retries == before.retries {
+                    self.judge_collection(&collectable);
+                }
                 return true;
             }
             Err(Error::WouldBlock) if wait < Wait::Anything => {}
@@ -245,6 +248,7 @@ impl Model {
             self.shadow.blocks[block].data.readers.push(stream);
         }
         let mut live = self.shadow.dismiss(block);
+        self.forget_ages();
         let handle = live.handle.take().unwrap_or_else(|| self.handle_at(address));
         let answer: Result<()> = self.call(|allocator| allocator.free_on(handle, id));
         if let Err(Error::TableFull(_)) = answer {

@@ -17,6 +17,13 @@ impl Model {
         self.device.advance(stream, if steps < 128 { usize::from(steps % 8) } else { usize::MAX });
     }
 
+    pub(crate) fn device_is_idle(&self) -> bool {
+        let streams = self.shadow.streams.iter().map(|stream| stream.handle);
+        streams
+            .chain([self.shadow.unseen, self.default_stream])
+            .all(|it| self.device.queued(it) == 0)
+    }
+
     pub(crate) fn stream_op(&mut self, op: StreamOp) {
         match op {
             StreamOp::Create => self.add_stream(false, false),
