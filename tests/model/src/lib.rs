@@ -10,6 +10,7 @@
 //! - memory held past the limit, or a refusal of a request that could have fitted;
 //! - a driver call, a wait or a hook where none is allowed, or a call that does not end.
 
+mod advice;
 mod audit;
 mod collection;
 mod draw;

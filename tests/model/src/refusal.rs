@@ -138,7 +138,7 @@ impl Model {
 
     /// `needed` is what would surely do, if it could be taken from the device.
     pub(crate) fn judge_shortage(&self, report: &OutOfMemory, needed: u64, pool: Place) {
-        assert!(report.to_string().starts_with("out of memory"));
+        self.judge_advice(report, pool);
         if !self.had_to_be_thrifty() {
             return;
         }

@@ -230,3 +230,28 @@ fn garbage_collection_releases_the_pages_that_have_been_idle_the_longest() {
         run(adjust, &[&before[..], &freeing, &[pages(5)]].concat());
     }
 }
+
+#[test]
+fn smaller_pages_are_advised_only_if_there_are_any() {
+    let tight =
+        |setup: &mut Setup| (setup.total_bytes, setup.config.large_page_size) = (12 * MIB, 2 * MIB);
+    let over_half_a_page = allocate(0, Size::Small(255));
+    run(
+        |setup| {
+            tight(setup);
+            setup.config.guard = true
+        },
+        &[over_half_a_page; 7],
+    );
+    let halves =
+        [&[allocate(0, Size::Quarters(1)); 12][..], &[0, 1, 2, 3, 4, 5].map(free)].concat();
+    run(tight, &[&halves[..], &[allocate(0, Size::Pages(0, 0))]].concat());
+}
+
+#[test]
+fn a_capture_that_keeps_idle_segments_from_being_freed_is_named() {
+    let capture = Graph(GraphOp::Begin { pool: 0, stream: 0 });
+    let (large, finish) = (allocate(0, Size::Share(255)), Care(CareOp::Synchronize));
+    let ops = [large, large, free(0), free(0), finish, capture, large];
+    run(|setup| setup.config.backing = Backing::Plain, &ops);
+}
