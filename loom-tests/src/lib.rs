@@ -7,7 +7,10 @@
 #![cfg(test)]
 
 mod canary;
+mod device_wide;
 mod frees;
+mod growable;
+mod leases;
 mod misses;
 mod model;
 mod platform;
