@@ -18,7 +18,13 @@ impl Model {
 
     /// For when the allocator has seen all work end.
     pub(crate) fn assert_no_idle_excess(&self) {
-        let excess = self.allocator.stats().reserved_bytes.all.current.saturating_sub(self.limit);
+        let reserved = self.allocator.stats().reserved_bytes.all.current;
+        // An arena is the caller's, and may have been added past the limit.
+        let excess = if reserved > self.limit {
+            (reserved - self.in_arenas()).saturating_sub(self.limit)
+        } else {
+            0
+        };
         let idle = if excess > 0 { self.idle_bytes(None) } else { 0 };
         assert_eq!(idle, 0, "idle memory stays, {excess} bytes past the limit");
     }

@@ -143,7 +143,11 @@ impl Model {
             return;
         }
         let reserved = self.allocator.stats().reserved_bytes.all.current;
-        assert_eq!(report.reserved, reserved, "the report is true");
+        let excess_went_since = report.reserved > reserved.max(self.limit);
+        assert!(
+            report.reserved == reserved || excess_went_since,
+            "{reserved} is reserved: {report}"
+        );
         let ceiling = self.limit.min(reserved + self.device.free_bytes().unwrap_or(0));
         let room = ceiling.saturating_sub(reserved.saturating_sub(self.recoverable(None)));
         let slot = &self.shadow.pools[pool];
