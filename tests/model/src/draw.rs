@@ -5,8 +5,9 @@
 //! model takes a byte or a bit that is spare there, so that saved inputs keep their meaning.
 
 use crate::model::FIRST_CALLS;
-use crate::{Calls, CareOp, Failure, Faults, GraphOp, GrowableOp, Op, Program, Setup};
+use crate::{Calls, CareOp, Failure, Faults, GraphOp, GrowableOp, Op, PoolOp, Program, Setup};
 use arbitrary::{Result, Unstructured};
+use pagequilt::hal::Quirks;
 use pagequilt_hal_mock::Call;
 
 pub(crate) const HEADER_BYTES: usize = 16;
@@ -79,6 +80,11 @@ fn extra(
         30..32 if has(4) => Op::ExportPageAt { block: u.arbitrary()?, share: u.arbitrary()? },
         32 if has(5) => Op::Care(CareOp::SuspendFences(u.ratio(1, 3)?)),
         33 if has(6) => Op::Graph(GraphOp::BeginWithoutPool(u.arbitrary()?)),
+        34 if has(7) && setup.profile.quirks().contains(Quirks::RELEASE_NEEDS_UNRESERVE) => {
+            Op::Pool(PoolOp::ContestAddresses(u.arbitrary()?))
+        }
+        35 if has(8) => Op::Pool(PoolOp::Pause { pool: u.arbitrary()?, save: u.arbitrary()? }),
+        36..38 if has(8) => Op::Pool(PoolOp::Resume(u.arbitrary()?)),
         _ => return Ok(None),
     }))
 }

@@ -47,6 +47,8 @@ pub(crate) struct Model {
     /// Whether it reads the statistics even in the middle of a burst.
     pub(crate) looks: bool,
     pub(crate) fences_suspended: bool,
+    /// Whether addresses that the allocator gave up may have been taken.
+    pub(crate) contested: bool,
     /// The operations so far that called the allocator.
     pub(crate) effective_ops: usize,
     /// Whether the allocator has said that the device is lost.
@@ -114,6 +116,7 @@ impl Model {
             recording: false,
             looks: false,
             fences_suspended: false,
+            contested: false,
             effective_ops: 0,
             lost: false,
             failures: Vec::new(),
@@ -311,6 +314,7 @@ impl Model {
             Error::Driver(error) => self.faulted || (self.deceived && error.call() == "map"),
             Error::TableFull(TableName::Scopes) => self.shadow.routes.len() == 32,
             Error::TableFull(_) => self.setup.tables != Tables::Roomy,
+            Error::AddressesTaken(_) => self.contested || self.device.faults_fired() > 0,
             Error::Capturing => self.shadow.capture.is_some(),
             _ => false,
         };

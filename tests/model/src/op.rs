@@ -196,13 +196,26 @@ pub enum Pinning {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Arbitrary)]
 pub enum PoolOp {
     CreatePaged,
-    Create { source: Source, pinning: Pinning, limit: Option<u8> },
+    Create {
+        source: Source,
+        pinning: Pinning,
+        limit: Option<u8>,
+    },
     Retain(u8),
     Release(u8),
-    BeginRoute { pool: u8, stream: Option<u8> },
+    BeginRoute {
+        pool: u8,
+        stream: Option<u8>,
+    },
     EndRoute(u8),
-    Pause { pool: u8, save: bool },
+    Pause {
+        pool: u8,
+        save: bool,
+    },
     Resume(u8),
+    /// Something else in the process takes every range that is given up, or gives them all back.
+    #[arbitrary(skip)]
+    ContestAddresses(bool),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Arbitrary)]

@@ -76,6 +76,11 @@ impl Model {
             }
             PoolOp::EndRoute(nth) => self.end_route(nth),
             PoolOp::Pause { pool, save } => self.pause(self.shadow.pool(pool), save),
+            PoolOp::ContestAddresses(true) => {
+                self.contested = true;
+                self.device.contest_addresses();
+            }
+            PoolOp::ContestAddresses(false) => self.device.return_addresses(),
             PoolOp::Resume(nth) => {
                 let known =
                     (0..self.shadow.pools.len()).filter(|&it| self.shadow.references(it) > 0);
@@ -167,7 +172,9 @@ impl Model {
 
     fn can_pause(&self, pool: Place) -> bool {
         let maps = matches!(self.shadow.pools[pool].kind, Kind::Paged | Kind::Dedicated);
-        maps && !self.driver_keeps_pages()
+        let by_unreserving = !self.device.quirks().contains(Quirks::RELEASE_LEAKS)
+            && self.device.virtual_memory().is_some_and(|vm| vm.can_reserve_at());
+        maps && (!self.driver_keeps_pages() || by_unreserving)
     }
 
     fn is_paused(&self, pool: Place) -> bool {
