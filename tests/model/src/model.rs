@@ -7,7 +7,7 @@ use crate::ops::{Ended, Import, Partner};
 use crate::shadow::{Kind, Shadow};
 use crate::{Calls, Cause, Failure, Intrusion, Op, Options, Setup, StreamOp, Tables};
 use pagequilt::config::Backing;
-use pagequilt::hal::{Device, ErrorKind, StreamHandle, Streams};
+use pagequilt::hal::{Device, ErrorKind, Quirks, StreamHandle, Streams};
 use pagequilt::{Address, Config, Error, Result, TableName, Wait};
 use pagequilt_hal_mock::{Call, Fault, MockDevice};
 use std::mem::{self, ManuallyDrop};
@@ -291,6 +291,11 @@ impl Model {
     /// Whether the allocator was free to wait for all work that it knows of.
     pub(crate) fn could_wait(&self) -> bool {
         self.shadow.capture.is_none() && !self.shadow.streams.iter().any(|it| it.never_waited_for)
+    }
+
+    /// Whether an unmap would wait for the whole device, at a time when nothing may.
+    pub(crate) fn unmapping_is_barred(&self) -> bool {
+        self.device.quirks().contains(Quirks::UNMAP_SYNCHRONIZES) && !self.could_wait()
     }
 
     /// Panics at an error that any call may give, unless the circumstances are those that cause it.

@@ -56,7 +56,7 @@ impl Model {
             && !self.ended.buffer_regions.contains(&first.region)
             && !self.device.quirks().contains(Quirks::RELEASE_LEAKS);
         let kept = self.driver_keeps_pages() && !(unreservable && self.pages_stayed_put());
-        if kept || self.deceived { 0 } else { in_idle_pages(region) }
+        if kept || self.deceived || self.unmapping_is_barred() { 0 } else { in_idle_pages(region) }
     }
 
     /// Where a page's memory stays with every reservation that has mapped it, a move ties it down.

@@ -34,6 +34,12 @@ impl Model {
         (0..self.shadow.buffers.len()).for_each(|_| self.growable_op(GrowableOp::Free(0)));
         (0..self.shadow.graphs.len()).for_each(|_| self.graph_op(GraphOp::Destroy(0)));
         (0..self.shadow.routes.len()).for_each(|_| self.end_route(0));
+        for stream in 0..self.shadow.streams.len() {
+            let slot = &self.shadow.streams[stream];
+            if self.unmapping_is_barred() && slot.never_waited_for && !slot.retired {
+                self.retire(stream);
+            }
+        }
         for pool in 1..self.shadow.pools.len() {
             (0..self.shadow.pools[pool].references).for_each(|_| self.release_pool(pool));
         }

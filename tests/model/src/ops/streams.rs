@@ -2,7 +2,7 @@
 
 use crate::StreamOp;
 use crate::model::Model;
-use crate::shadow::Stream;
+use crate::shadow::{Place, Stream};
 use pagequilt::hal::Streams;
 use pagequilt::{Error, StreamOptions};
 
@@ -31,14 +31,7 @@ impl Model {
                 self.add_stream(foreign, never_waited_for);
             }
             StreamOp::Retire(nth) => {
-                let Some(stream) = self.shadow.stream(nth) else { return };
-                let id = self.shadow.streams[stream].id;
-                let answer = self.call(|allocator| allocator.retire_stream(id));
-                if self.shadow.is_capturing(stream) && !self.device.is_lost() {
-                    self.expect_error(answer, Error::Capturing);
-                } else {
-                    self.shadow.streams[stream].retired = self.accept(answer).is_some();
-                }
+                self.shadow.stream(nth).into_iter().for_each(|stream| self.retire(stream));
             }
             StreamOp::Abandon(nth) => {
                 let open = self.shadow.stream(nth).filter(|&stream| self.shadow.is_open(stream));
@@ -50,6 +43,16 @@ impl Model {
                 (stream.retired, stream.foreign) = (true, true);
             }
             StreamOp::FinishAll => self.device.finish_all(),
+        }
+    }
+
+    pub(crate) fn retire(&mut self, stream: Place) {
+        let id = self.shadow.streams[stream].id;
+        let answer = self.call(|allocator| allocator.retire_stream(id));
+        if self.shadow.is_capturing(stream) && !self.device.is_lost() {
+            self.expect_error(answer, Error::Capturing);
+        } else {
+            self.shadow.streams[stream].retired = self.accept(answer).is_some();
         }
     }
 
