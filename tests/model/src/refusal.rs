@@ -121,6 +121,8 @@ impl Model {
             Kind::Dedicated | Kind::Guarded => {
                 size.next_multiple_of(config.small_page_size.max(alignment))
             }
+            // The driver's own allocations say no more than "out of memory" when addresses run out.
+            Kind::Segments | Kind::Ordered if self.setup.address_space.is_some() => u64::MAX,
             Kind::Segments if self.device.plain_memory().is_some() => size + 2 * alignment,
             Kind::Ordered => size + alignment,
             Kind::Segments | Kind::Arena => u64::MAX,

@@ -56,8 +56,10 @@ impl Model {
         let all_finished = config.cross_stream == CrossStream::AllFinished;
         let out_of_reach = |stream: &Stream| stream.foreign || (all_finished && stream.retired);
         let stands_in_for_fence = config.device_fence && self.device.device_fences().is_none();
+        // A prewarmed block of the driver's pool is no stream's.
+        let ownerless = all_finished && self.uses(Kind::Ordered);
         (all_finished && self.setup.tables != Tables::Roomy)
-            || (stands_in_for_fence && self.shadow.streams.iter().any(out_of_reach))
+            || (stands_in_for_fence && (ownerless || self.shadow.streams.iter().any(out_of_reach)))
     }
 
     fn judge_effort(&self, before: &Effort, wait: Wait) {
