@@ -1,3 +1,4 @@
+use crate::DeviceChoice;
 use pagequilt::Bytes;
 use pagequilt::config::ConfigError;
 
@@ -23,6 +24,9 @@ pub enum OpenError {
     /// The settings do not suit the device, or there is no room for the tables.
     #[error(transparent)]
     Allocator(#[from] pagequilt::Error),
+    /// The program was built without the feature for this kind of device.
+    #[error("cannot open {0}: this program was built without that feature of pagequilt-runtime")]
+    LeftOut(DeviceChoice),
     /// A limit on the process leaves no room for the tables.
     #[error(
         "the allocator's tables need {needed} of addresses, and `{command}` allows the whole \

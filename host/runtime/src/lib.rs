@@ -13,8 +13,11 @@
 //! ```
 //!
 //! An [`Allocator`] dereferences to [`pagequilt::Allocator`], where most operations are.
+//!
+//! The features `cuda`, `hip`, `mock` and `files` are on by default, and each can be left out.
 
 mod allocator;
+#[cfg(feature = "cuda")]
 pub mod buffer;
 mod builder;
 mod callbacks;
@@ -27,6 +30,7 @@ mod fork;
 mod peer_streams;
 mod platform;
 mod pytorch_settings;
+#[cfg(feature = "files")]
 pub mod save;
 #[cfg(target_os = "linux")]
 pub mod share;
@@ -55,4 +59,9 @@ pub type RouteGuard<'a> = pagequilt::RouteGuard<'a, Os>;
 /// [`scoped_capture`](pagequilt::Allocator::scoped_capture).
 pub type CaptureGuard<'a> = pagequilt::CaptureGuard<'a, Os>;
 
-pub use {pagequilt_hal_cuda as cuda, pagequilt_hal_hip as hip, pagequilt_hal_mock as mock};
+#[cfg(feature = "cuda")]
+pub use pagequilt_hal_cuda as cuda;
+#[cfg(feature = "hip")]
+pub use pagequilt_hal_hip as hip;
+#[cfg(feature = "mock")]
+pub use pagequilt_hal_mock as mock;
