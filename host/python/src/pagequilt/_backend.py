@@ -41,7 +41,7 @@ class Backend:
             self._tell_pytorch(text)
             self.call("change_settings", text.encode())
 
-        self._torch._C._accelerator_setAllocatorSettings = change_both  # type: ignore[attr-defined]
+        self._torch._C._accelerator_setAllocatorSettings = change_both
         self._read_variables()
         # A script may set them at any time until CUDA is initialised.
         self._torch.cuda._lazy_call(self._read_variables)

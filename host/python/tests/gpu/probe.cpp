@@ -27,6 +27,10 @@ void track(void (*tracker)(int action, size_t address, size_t size, size_t pool)
   });
 }
 
+void add_key(const char* key) {
+  c10::CachingAllocator::AcceleratorAllocatorConfig::getMutableKeys().insert(key);
+}
+
 void on_reclaim(bool (*callback)()) { reclaim = callback; }
 
 #if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 11

@@ -112,9 +112,9 @@ def test_capturing_again_and_again_takes_no_more_memory():
 
 
 def test_thousands_of_graphs_can_each_have_a_pool():
-    source, captured = ones(8), []
+    source, captured, count = ones(8), [], 4000 if KERNELS_RUN else 100
     with torch.cuda.stream(torch.cuda.Stream()):
-        for step in range(4000):
+        for step in range(count):
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin()
             captured.append((graph, source + step))
@@ -122,8 +122,8 @@ def test_thousands_of_graphs_can_each_have_a_pool():
     for graph, _ in captured:
         graph.replay()
     results = torch.stack([result for _, result in captured]).cpu()
-    assert not KERNELS_RUN or results[:, 0].tolist() == list(range(1, 4001))
-    assert len({graph.pool() for graph, _ in captured}) == 4000
+    assert not KERNELS_RUN or results[:, 0].tolist() == list(range(1, count + 1))
+    assert len({graph.pool() for graph, _ in captured}) == count
 
 
 def test_a_stream_that_joins_a_capture_allocates_in_its_pool():

@@ -77,7 +77,9 @@ def test_the_backend_key_picks_the_drivers_pool_and_keeps_the_name():
 
 
 def test_pytorchs_variable_turns_caching_off():
-    program = "print(torch.ones(9, device='cuda').sum().item(), torch.cuda.max_memory_reserved())"
+    program = (
+        "print(torch.ones(9, device='cuda').cpu().sum().item(), torch.cuda.max_memory_reserved())"
+    )
     assert run_with({"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, program).stdout == "9.0 0\n"
 
 

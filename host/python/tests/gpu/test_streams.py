@@ -18,8 +18,13 @@ from support import (
 
 
 def external_stream():
-    raw = ctypes.c_void_p()
     torch.cuda.synchronize()
+    return external_stream_at_once()
+
+
+def external_stream_at_once():
+    """The driver's context must exist."""
+    raw = ctypes.c_void_p()
     assert ctypes.CDLL("libcuda.so.1").cuStreamCreate(ctypes.byref(raw), 1) == 0
     return torch.cuda.ExternalStream(raw.value)
 
@@ -195,7 +200,7 @@ def test_a_new_stream_at_an_old_address_is_a_new_stream():
 
 
 def test_a_new_stream_does_not_overwrite_what_a_destroyed_one_still_reads():
-    copy, raw = empty(64 * MIB).fill_(0), ctypes.c_void_p()
+    copy = empty(64 * MIB).fill_(0)
     torch.cuda._sleep(1)
     with torch.cuda.stream(old := external_stream()):
         source = empty(64 * MIB).fill_(1)
@@ -203,15 +208,16 @@ def test_a_new_stream_does_not_overwrite_what_a_destroyed_one_still_reads():
         copy.copy_(source)
         del source
     destroy(old)
-    assert ctypes.CDLL("libcuda.so.1").cuStreamCreate(ctypes.byref(raw), 1) == 0
-    with torch.cuda.stream(torch.cuda.ExternalStream(raw.value)):
+    with torch.cuda.stream(external_stream_at_once()):
         empty(64 * MIB).fill_(2)
     torch.cuda.synchronize()
     assert copy.cpu().max().item() == 1
 
 
 def test_any_number_of_external_streams_can_make_requests():
-    streams = [external_stream() for _ in range(4200)]
+    # The stand-in is slow with many streams, so there it only goes past the most that are kept.
+    count = 4200 if KERNELS_RUN else 1100
+    streams = [external_stream(), *(external_stream_at_once() for _ in range(count))]
     with torch.cuda.stream(streams[0]):
         kept = empty(1000)
     for stream in [*streams, streams[0]]:
@@ -221,3 +227,43 @@ def test_any_number_of_external_streams_can_make_requests():
     del kept
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() == 0
+
+
+def stream_of_another_gpu():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("there is one GPU")
+    return torch.cuda.Stream(1)
+
+
+def test_a_block_recorded_on_another_gpus_stream_waits_for_it():
+    remote, tensor = stream_of_another_gpu(), empty(8 * MIB)
+    address = tensor.data_ptr()
+    with torch.cuda.stream(remote):
+        keep_busy()
+    tensor.record_stream(remote)
+    del tensor
+    other = empty(8 * MIB)
+    assert other.data_ptr() != address or remote.query()
+    remote.synchronize()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_stats()["active.all.current"] == 1
+
+
+def test_a_block_recorded_on_another_gpus_capture_leaves_it_whole():
+    remote, tensor, graph = stream_of_another_gpu(), empty(8 * MIB), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(remote):
+        graph.capture_begin()
+        result = empty(MIB).fill_(3)
+        tensor.record_stream(remote)
+        del tensor
+        graph.capture_end()
+        graph.replay()
+        assert result.cpu().eq(3).all()
+        graph.reset()
+    assert stat("pending_bytes") == 8 * MIB
+
+
+def test_a_tensor_is_copied_to_another_gpu_and_back():
+    there = empty(8 * MIB).fill_(5).to(stream_of_another_gpu().device)
+    assert there.to("cuda:0").cpu().eq(5).all()
+    assert [torch.cuda.memory_allocated(device) for device in (0, 1)] == [0, 8 * MIB]

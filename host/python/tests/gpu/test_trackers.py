@@ -1,8 +1,10 @@
 """Trackers, callbacks and numbers that C++ libraries such as NCCL's process group rely on."""
 
 import ctypes
+import os
 import random
 import subprocess
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_bool, c_int, c_int64, c_size_t
 from pathlib import Path
@@ -179,3 +181,18 @@ def test_a_capture_that_is_only_marked_is_declared_until_its_mark_ends(probe_pat
     assert pagequilt.torch.allocator().trim() == 0
     probe.mark_capture(False)
     assert pagequilt.torch.allocator().trim() == 64 * MIB
+
+
+@pytest.mark.uninstalled
+def test_a_key_that_only_pytorch_knows_is_one_warning(probe_path):
+    ctypes.CDLL(probe_path).add_key(b"newer_key")
+    del os.environ["PAGEQUILT_CONF"]
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "newer_key:[a:1,b:2],roundup_power2_divisions:2"
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        pagequilt.torch.install()
+        empty(70 * MIB)
+    assert [
+        "newer_key" in str(each.message) for each in warned if "pagequilt" in str(each.message)
+    ] == [True]
+    assert torch.cuda.max_memory_allocated() == 96 * MIB

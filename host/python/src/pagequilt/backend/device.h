@@ -226,7 +226,7 @@ class Device {
   }
 
   CapturedBlocks captured_{allocator, pools, marks_};
-  RemoteUses remote_uses_{allocator, captured_, marks_};
+  RemoteUses remote_uses_{allocator, index, captured_, marks_};
 };
 
 }  // namespace pagequilt

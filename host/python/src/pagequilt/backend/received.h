@@ -1,7 +1,7 @@
 // Pages that another pagequilt process sent.
 //
-// PyTorch's receiver could map them too, but most releases reserve more than the device's size in
-// addresses for each handle, and so run out near the thousandth tensor.
+// PyTorch's receiver could map them too, but before 2.15 it reserves more than the device's size in
+// addresses for each handle, and so runs out near the thousandth tensor.
 #pragma once
 
 #include "handles.h"

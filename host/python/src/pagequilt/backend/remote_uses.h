@@ -13,8 +13,9 @@ namespace pagequilt {
 
 class RemoteUses {
  public:
-  RemoteUses(pagequilt_allocator allocator, CapturedBlocks& captured, Marks& marks)
-      : allocator_(allocator), captured_(captured), marks_(marks) {}
+  RemoteUses(pagequilt_allocator allocator, DeviceIndex device, CapturedBlocks& captured,
+             Marks& marks)
+      : allocator_(allocator), device_(device), captured_(captured), marks_(marks) {}
 
   void record(const void* address, CUDAStream stream) {
     std::lock_guard lock(mutex_);
@@ -41,6 +42,7 @@ class RemoteUses {
       C10_CUDA_CHECK(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
       const auto destroy = c10::make_scope_exit([&] { succeeded(cudaEventDestroy(event)); });
       C10_CUDA_CHECK(cudaEventRecord(event, user));
+      guard.set_index(device_);
       C10_CUDA_CHECK(cudaStreamWaitEvent(native_stream(allocator_, stream), event, 0));
       check(pagequilt_record_stream(allocator_, address, stream));
     }
@@ -58,6 +60,7 @@ class RemoteUses {
   }
 
   const pagequilt_allocator allocator_;
+  const DeviceIndex device_;
   CapturedBlocks& captured_;
   Marks& marks_;
   std::atomic<uint64_t> relay_{0};
