@@ -9,6 +9,8 @@ use std::ptr::null_mut;
 const LARGEST_SEGMENT_MB: u64 = 1 << 20;
 const MOST_DIVISIONS: u64 = 1 << 15;
 
+const SEPARATORS: [char; 4] = [':', ',', '[', ']'];
+
 /// Settings that were written for PyTorch, in the form that [`Config::apply`] reads.
 ///
 /// A number ends where PyTorch stops reading it, and a key that pagequilt does not know is left
@@ -47,28 +49,29 @@ impl PytorchSettings {
         self.items.join(",")
     }
 
-    /// Returns what follows the item. PyTorch steps over a separator without looking at it, so a
-    /// comma may stand for a colon, and a colon for a comma.
+    /// Returns what follows the item. PyTorch steps over what follows a key or a value without
+    /// looking at it, so any separator will do there, and so will anything after a final list.
     fn read_item<'a>(&mut self, text: &'a str) -> &'a str {
-        let (key, rest) = text.split_once([':', ',']).unwrap_or((text, ""));
+        let (key, rest) = text.split_once(SEPARATORS).unwrap_or((text, ""));
         let (value, rest) = split_value(rest);
         let has_colon = text[key.len()..].starts_with(':');
         match kind_of(key) {
             KeyKind::Unknown if has_colon && !key.contains('=') => {
                 self.unknown_keys.push(key.to_owned());
             }
+            KeyKind::Unknown if key.is_empty() => self.items.push(text.to_owned()),
             KeyKind::Unknown => self.items.push(key.to_owned()),
             KeyKind::NoEffect => self.items.push(format!("{key}:true")),
             KeyKind::Effective => self.items.push(format!("{key}:{}", read_value(key, value))),
         }
-        rest.strip_prefix(':').unwrap_or(rest)
+        if rest.contains(SEPARATORS) { rest.strip_prefix(SEPARATORS).unwrap_or(rest) } else { "" }
     }
 }
 
 /// A value is a list in brackets, or ends at the next separator.
 fn split_value(text: &str) -> (&str, &str) {
     let end =
-        if text.starts_with('[') { text.find(']').map(|at| at + 1) } else { text.find([':', ',']) };
+        if text.starts_with('[') { text.find(']').map(|at| at + 1) } else { text.find(SEPARATORS) };
     text.split_at(end.unwrap_or(text.len()))
 }
 

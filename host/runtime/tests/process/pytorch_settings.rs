@@ -7,6 +7,7 @@ fn read(text: &str) -> Result<Config, String> {
     PytorchSettings::read(text).text().parse::<Config>().map_err(|error| error.to_string())
 }
 
+/// PyTorch 2.11 and 2.16 accept each of these, but for the long list, whose key came with 2.15.
 #[test]
 fn whatever_pytorch_accepts_has_its_meaning() {
     let long_list = format!("expandable_segments_reserve_by_class:[{}]", "a:0.5,".repeat(200));
@@ -31,6 +32,8 @@ fn whatever_pytorch_accepts_has_its_meaning() {
             "roundup_power2_divisions:[256MB:1, 512.0:2x, >:4]",
             "roundup_power2_divisions:[256:1,512:2,>:4]",
         ),
+        ("expandable_segments:False]", "expandable_segments:False"),
+        ("roundup_power2_divisions:[256,2];", "roundup_power2_divisions:[256:2]"),
         (&long_list, ""),
     ] {
         assert_eq!(read(written), Ok(meant.parse().unwrap()), "{written}");
