@@ -34,6 +34,7 @@ mod pytorch_settings;
 pub mod save;
 #[cfg(target_os = "linux")]
 pub mod share;
+mod slow_path;
 mod tables;
 
 pub use allocator::Allocator;
@@ -45,6 +46,8 @@ pub use environment::{EnvConfig, config_from_env};
 pub use error::OpenError;
 pub use platform::Os;
 pub use pytorch_settings::PytorchSettings;
+#[doc(hidden)]
+pub use slow_path::instantiate_slow_path;
 
 pub use pagequilt::{
     Address, Block, Bytes, Capacity, CaptureId, Config, Contents, Error, Feature, GIB, GrowableId,
