@@ -8,6 +8,7 @@ use std::time::Duration;
 cases! { "signals":
     a_signal_orders_the_sender_before_the_receiver,
     a_signal_that_cannot_proceed_times_out_and_the_device_goes_on,
+    a_replayed_signal_times_out_on_the_stream_that_replays_it,
     a_host_wait_lets_other_threads_call,
     an_unaligned_word_is_refused(misuse),
 }
@@ -52,6 +53,16 @@ fn a_signal_that_cannot_proceed_times_out_and_the_device_goes_on(rig: &Rig) -> S
     signals.put_signal(stream, word, PATIENT * 100)?;
     fails_with(ErrorKind::TimedOut, signals.finish_signals(stream))?;
     rig.expect_bytes(stream, word, &[1, 0, 0, 0, 0, 0, 0, 0])
+}
+
+fn a_replayed_signal_times_out_on_the_stream_that_replays_it(rig: &Rig) -> Step {
+    let (signals, captured, replaying) = (rig.signals()?, rig.stream()?, rig.stream()?);
+    let word = lowered_word(rig, captured)?;
+    let graph = rig.capture(captured, || Ok(signals.wait_signal(captured, word, BRIEF)?))?;
+    rig.graphs()?.launch(graph, replaying)?;
+    rig.streams().synchronize_stream(replaying)?;
+    signals.finish_signals(captured)?;
+    fails_with(ErrorKind::TimedOut, signals.finish_signals(replaying))
 }
 
 /// A HAL that holds a lock while it waits keeps the signal from being sent in time.

@@ -3,22 +3,27 @@
 
 use super::Checked;
 use super::device_fences::Suspension;
+use super::kernels::Flag;
 use crate::status::refused;
 use crate::{Driver, Raw, lock};
 use pagequilt::Address;
 use pagequilt::hal::{GraphHandle, Graphs, HostHandle, Result, StreamHandle};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 /// Memory that queued work touches.
 #[derive(Clone, Copy)]
 pub(super) enum Use {
     Device(Address, u64),
     Host(HostHandle),
+    /// Where a signal reports that it gave up.
+    TimeOut(Flag),
 }
 
 /// A capture that was begun through [`Graphs`].
 pub(super) struct Capture<D: Driver> {
     uses: Mutex<Vec<Use>>,
+    /// For its signals, as the graph may be launched on another stream.
+    pub(super) timed_out: OnceLock<Flag>,
     _no_device_fences: Suspension<D>,
 }
 
@@ -43,8 +48,13 @@ impl<D: Driver> Checked<D> {
                 lock(&capture.uses).extend(uses);
                 work(driver, &stream.inner)
             }
-            // Asked twice, as another thread may begin or end the program's capture meanwhile.
             None => {
+                for used in uses {
+                    if let Use::TimeOut(flag) = used {
+                        lock(&stream.time_outs).insert(*flag);
+                    }
+                }
+                // Asked twice, as another thread may begin or end the program's capture meanwhile.
                 self.keep_if_captured(driver, &stream.inner, uses);
                 let queued = work(driver, &stream.inner);
                 self.keep_if_captured(driver, &stream.inner, uses);
@@ -80,7 +90,8 @@ impl<D: Driver> Graphs for Checked<D> {
             }
             driver.begin_capture(&stream.inner)
         })?;
-        *capture = Some(Capture { uses: Mutex::default(), _no_device_fences });
+        *capture =
+            Some(Capture { uses: Mutex::default(), timed_out: OnceLock::new(), _no_device_fences });
         Ok(())
     }
 
@@ -106,6 +117,7 @@ impl<D: Driver> Graphs for Checked<D> {
             match used {
                 Use::Device(at, bytes) => ranges.push(self.pin(at, bytes, "launch")?),
                 Use::Host(buffer) => buffers.push(self.host_buffers.get(buffer.0, "launch")?),
+                Use::TimeOut(_) => {}
             }
         }
         // SAFETY: a graph is not destroyed while a clone of it exists, and its memory is pinned.

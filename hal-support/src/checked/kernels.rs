@@ -9,6 +9,7 @@ use pagequilt::Address;
 use pagequilt::hal::{DriverError, ErrorKind, Probe, Result, Signals, StreamHandle, Streams};
 use std::ffi::c_void;
 use std::ops::Range;
+use std::sync::PoisonError;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
@@ -27,7 +28,7 @@ pub(super) struct Kernels {
 }
 
 /// The address of a word of pinned host memory that lives as long as the device value.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Flag(u64);
 
 impl Flag {
@@ -116,10 +117,15 @@ impl<D: Driver> Checked<D> {
         let _pinned = self.pin(word, 4, call)?;
         let state = self.streams.get(stream.0, call)?;
         let kernel = self.kernels(call)?.signal;
-        let flag = get_or_create(&state.timed_out, || self.new_flag(), drop)?;
+        let flag = {
+            let capture = state.capture.read().unwrap_or_else(PoisonError::into_inner);
+            let cell = capture.as_ref().map_or(&state.timed_out, |capture| &capture.timed_out);
+            *get_or_create(cell, || self.new_flag(), drop)?
+        };
+        let uses = [Use::Device(word, 4), Use::TimeOut(flag)];
         let arguments = [word.0, from, nanoseconds(timeout), flag.0];
         // SAFETY: the word is pinned and aligned, and the flag is ours.
-        unsafe { self.run(stream, call, (kernel, 1, 1), arguments, &[Use::Device(word, 4)]) }
+        unsafe { self.run(stream, call, (kernel, 1, 1), arguments, &uses) }
     }
 }
 
@@ -160,7 +166,8 @@ impl<D: Driver> Signals for Checked<D> {
     fn finish_signals(&self, stream: StreamHandle) -> Result<()> {
         let state = self.streams.get(stream.0, "finish_signals")?;
         self.synchronize_stream(stream)?;
-        if state.timed_out.get().is_some_and(|flag| flag.word().swap(0, Ordering::SeqCst) != 0) {
+        let lower = |flag: &&Flag| flag.word().swap(0, Ordering::SeqCst) != 0;
+        if lock(&state.time_outs).iter().filter(lower).count() > 0 {
             return Err(DriverError::new(ErrorKind::TimedOut, "finish_signals", 0));
         }
         Ok(())

@@ -3,8 +3,9 @@ use super::graphs::Capture;
 use super::kernels::Flag;
 use crate::{CallMode, Driver, Raw, lock};
 use pagequilt::hal::{DriverError, ErrorKind, FenceHandle, Result, StreamHandle, Streams};
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock, RwLock};
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
 pub(super) struct Stream<D: Driver> {
     pub(super) inner: D::Stream,
@@ -12,13 +13,21 @@ pub(super) struct Stream<D: Driver> {
     pub(super) lasting: bool,
     /// Where this stream's signals report that they gave up.
     pub(super) timed_out: OnceLock<Flag>,
+    /// That flag once it is in use, and those of the graphs that were launched here.
+    pub(super) time_outs: Mutex<BTreeSet<Flag>>,
     /// Read while work is queued, so that all captured work is on record.
     pub(super) capture: RwLock<Option<Capture<D>>>,
 }
 
 impl<D: Driver> Stream<D> {
     pub(super) fn new(inner: D::Stream, lasting: bool) -> Self {
-        Self { inner, lasting, timed_out: OnceLock::new(), capture: RwLock::new(None) }
+        Self {
+            inner,
+            lasting,
+            timed_out: OnceLock::new(),
+            time_outs: Mutex::default(),
+            capture: RwLock::new(None),
+        }
     }
 
     /// Makes calls that would break a capture of this stream, through the stream's own driver.

@@ -101,7 +101,7 @@ exports! {
             (2, [nanoseconds, ..], 1) => gpu().delay(stream, Duration::from_nanos(nanoseconds))?,
             (3, [word, from @ (0 | 1), nanoseconds, flag], 1) => {
                 check_flag(flag)?;
-                tables().signal_flags.insert(raw, flag);
+                tables().note_signal(raw, flag);
                 let signal = if from == 0 { Signals::put_signal } else { Signals::wait_signal };
                 signal(gpu(), stream, Address(word), Duration::from_nanos(nanoseconds))?;
             }

@@ -89,12 +89,23 @@ pub(crate) struct Tables {
     pub(crate) mismatches_seen: BTreeMap<usize, u64>,
     /// The flag that each stream's signals were given.
     pub(crate) signal_flags: BTreeMap<u64, u64>,
+    /// The same for each capture, by its stream, and for each graph.
+    pub(crate) capture_flags: BTreeMap<u64, u64>,
+    pub(crate) graph_flags: BTreeMap<u64, u64>,
     /// Breaches of the driver's own rules.
     pub(crate) misuses: Vec<String>,
     last_id: u64,
 }
 
 impl Tables {
+    /// Notes the flag of a signal that is queued on a stream, or captured from it.
+    pub(crate) fn note_signal(&mut self, raw: u64, flag: u64) {
+        match self.capturing.contains_key(&raw) {
+            true => self.capture_flags.insert(raw, flag),
+            false => self.signal_flags.insert(raw, flag),
+        };
+    }
+
     pub(crate) fn new_id(&mut self) -> u64 {
         self.last_id += 1;
         self.last_id

@@ -65,6 +65,7 @@ exports! {
             let mut tables = tables();
             tables.capturing.remove(&raw);
             tables.signal_flags.remove(&raw);
+            tables.capture_flags.remove(&raw);
             tables.streams.remove(&raw)
         };
         require(stream.is_some(), "an unknown stream was destroyed")?;
@@ -135,7 +136,9 @@ exports! {
     // The mock's one graph stands for the template and for its instance.
     fn hipStreamEndCapture as cuStreamEndCapture(raw: u64, template: &mut u64) {
         tables().capturing.remove(&raw);
+        let flag = tables().capture_flags.remove(&raw);
         *template = gpu().end_capture(stream(raw))?.0;
+        tables().graph_flags.extend(flag.map(|flag| (*template, flag)));
     }
 
     fn hipGraphInstantiateWithFlags as cuGraphInstantiateWithFlags(graph: &mut u64, template: u64, _flags: u64) {
@@ -146,9 +149,12 @@ exports! {
 
     fn hipGraphLaunch as cuGraphLaunch(graph: u64, raw: u64) {
         gpu().launch(GraphHandle(graph), stream(raw))?;
+        let flag = tables().graph_flags.get(&graph).copied();
+        flag.inspect(|&flag| tables().note_signal(raw, flag));
     }
 
     fn hipGraphExecDestroy as cuGraphExecDestroy(graph: u64) {
         gpu().release_graph(GraphHandle(graph))?;
+        tables().graph_flags.remove(&graph);
     }
 }
