@@ -5,7 +5,9 @@ use crate::step::{Step, Stop, WORD, skip_if};
 use pagequilt::config::{Backing, CrossStream, Limit};
 use pagequilt::hal::{self, Device, DriverError, ErrorKind, Quirks, StreamHandle};
 use pagequilt::platform::{Borrowed, Relax, SpinLock};
-use pagequilt::{Address, Allocator, Block, Capacity, Config, MIB, Platform, StreamId};
+use pagequilt::{
+    Address, Allocator, Block, Capacity, Config, MIB, Platform, PoolOptions, StreamId,
+};
 use std::sync::atomic::{AtomicU32, Ordering};
 
 /// The most that an allocator under test may hold.
@@ -121,6 +123,12 @@ impl Bench<'_> {
 
     pub(super) fn lag(&self, stream: StreamId) -> Step {
         self.rig.lag(self.handle(stream)?)
+    }
+
+    /// Pages are named, since a pool does not get them by default where mappings lose writes.
+    pub(super) fn pool_options(&self) -> PoolOptions {
+        let backing = if self.kind == Kind::Paged { Backing::Paged } else { Backing::Auto };
+        PoolOptions::default().backing(backing)
     }
 
     pub(super) fn reserved(&self) -> u64 {

@@ -3,7 +3,7 @@
 use super::bench::{Bench, Filled, LIMIT};
 use crate::step::{OTHER_WORD, Step, WORD, beside, memory_comes_and_goes, past};
 use pagequilt::hal::{GraphHandle, Quirks};
-use pagequilt::{Contents, Error, GrowableOptions, MIB, PoolId, PoolOptions, Request};
+use pagequilt::{Contents, Error, GrowableOptions, MIB, PoolId, Request};
 
 fn take_from(bench: &Bench<'_>, pool: PoolId, bytes: u64) -> Step<Filled> {
     let [stream, _] = bench.streams;
@@ -12,7 +12,7 @@ fn take_from(bench: &Bench<'_>, pool: PoolId, bytes: u64) -> Step<Filled> {
 
 pub(super) fn a_block_outlives_its_pool(bench: &Bench<'_>) -> Step {
     let (allocator, [stream, _]) = (&bench.allocator, bench.streams);
-    let pool = allocator.create_pool(PoolOptions::default().limit(LIMIT / 4))?;
+    let pool = allocator.create_pool(bench.pool_options().limit(LIMIT / 4))?;
     let survivor = take_from(bench, pool, LIMIT / 8)?;
     let too_large = allocator.allocate_with(Request::new(LIMIT / 4, stream).in_pool(pool));
     ensure!(matches!(too_large, Err(Error::OutOfMemory(_))), "over its limit: {too_large:?}");
@@ -36,8 +36,7 @@ impl Captured {
     fn new(bench: &Bench<'_>) -> Step<Self> {
         let (rig, allocator, [stream, other]) = (bench.rig, &bench.allocator, bench.streams);
         rig.graphs()?;
-        let (pool, handle) =
-            (allocator.create_pool(PoolOptions::default())?, bench.handle(stream)?);
+        let (pool, handle) = (allocator.create_pool(bench.pool_options())?, bench.handle(stream)?);
         let output = take_from(bench, pool, 3 * MIB)?;
         let capture = allocator.begin_capture(pool)?;
         let route = allocator.begin_route(pool, Some(stream))?;
@@ -94,7 +93,7 @@ pub(super) fn a_pause_returns_the_memory_or_is_unsupported(bench: &Bench<'_>) ->
         return Ok(());
     }
     let take = |bytes| {
-        let pool = allocator.create_pool(PoolOptions::default())?;
+        let pool = allocator.create_pool(bench.pool_options())?;
         Ok((pool, take_from(bench, pool, bytes)?))
     };
     memory_comes_and_goes(bench.rig, take, |(pool, filled), _| {
