@@ -23,6 +23,12 @@ from torch.cuda import MemPool, use_mem_pool
 KEPT_ALIVE = []
 
 
+def custom_allocator(*functions):
+    KEPT_ALIVE.extend(functions)
+    addresses = (ctypes.cast(function, ctypes.c_void_p).value for function in functions)
+    return torch._C._cuda_customAllocator(*addresses)
+
+
 def source_of_segments(descending=False):
     """A program's own allocator, which cuts up one range, and the segments that it has out."""
     allocator, out = pagequilt.Allocator("cuda"), {}
@@ -41,9 +47,7 @@ def source_of_segments(descending=False):
         assert out[address] == length
         del out[address]
 
-    KEPT_ALIVE.extend([take, give_back])
-    addresses = (ctypes.cast(function, pointer).value for function in (take, give_back))
-    return torch._C._cuda_customAllocator(*addresses), out
+    return custom_allocator(take, give_back), out
 
 
 def in_pool(pool, size):
@@ -256,22 +260,37 @@ def test_the_pluggable_pair_is_not_offered_beside_the_backend():
         pagequilt.torch.pluggable()
 
 
+def pool_of_nccl():
+    """What a process group's `mem_allocator` makes, which PyTorch offers only with multicast."""
+    nccl, pointer = ctypes.CDLL("libnccl.so.2"), ctypes.c_void_p
+
+    @ctypes.CFUNCTYPE(pointer, ctypes.c_size_t, ctypes.c_int, pointer)
+    def take(length, _device, _stream):
+        nccl.ncclMemAlloc(ctypes.byref(address := pointer()), ctypes.c_size_t(length))
+        return address.value
+
+    @ctypes.CFUNCTYPE(None, pointer, ctypes.c_size_t, ctypes.c_int, pointer)
+    def give_back(address, _length, _device, _stream):
+        nccl.ncclMemFree(pointer(address))
+
+    return MemPool(custom_allocator(take, give_back))
+
+
 @pytest.mark.needs_gpu("NCCL")
-@pytest.mark.parametrize("of_nccl", [False, True])
-def test_nccl_registers_a_pool_that_already_has_segments(of_nccl):
+@pytest.mark.parametrize("make", [MemPool, pagequilt.torch.shareable_pool, pool_of_nccl])
+def test_nccl_registers_a_pools_segments_from_before_and_after(make):
     device, distributed = torch.device("cuda", 0), torch.distributed
     os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     distributed.init_process_group(
         "nccl", store=distributed.HashStore(), rank=0, world_size=1, device_id=device
     )
-    backend = distributed.group.WORLD._get_backend(device)
-    pool = MemPool(backend.mem_allocator) if of_nccl else MemPool()
+    backend, pool = distributed.group.WORLD._get_backend(device), make()
     tensors = [in_pool(pool, size * MIB).fill_(size) for size in (1, 30)]
     backend.register_mem_pool(pool)
-    if of_nccl:
-        tensors.append(in_pool(pool, 40 * MIB).fill_(40))
+    tensors.append(in_pool(pool, 40 * MIB).fill_(40))
     for tensor in tensors:
         distributed.all_reduce(tensor)
         assert tensor.unique().item() == tensor.numel() // MIB
+    # This fails for a segment that was never registered.
     backend.deregister_mem_pool(pool)
     distributed.destroy_process_group()
