@@ -16,6 +16,11 @@ from pagequilt._library import Error
 _Warn = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)
 
 
+def _without_backend(names: str, text: str) -> str:
+    """PyTorch asserts that the `backend` key names the allocator in use, and that is now ours."""
+    return re.sub(rf"\bbackend\s*:\s*{names}\s*(,|$)", "", text)
+
+
 class Backend:
     def __init__(self, torch: ModuleType, path: Path) -> None:
         self._torch = torch
@@ -38,7 +43,7 @@ class Backend:
 
         @functools.wraps(self._set_pytorchs_settings)
         def change_both(text: str) -> None:
-            self._tell_pytorch(text)
+            self._set_pytorchs_settings(_without_backend(self._replaced, text))
             self.call("change_settings", text.encode())
 
         self._torch._C._accelerator_setAllocatorSettings = change_both
@@ -46,14 +51,11 @@ class Backend:
         # A script may set them at any time until CUDA is initialised.
         self._torch.cuda._lazy_call(self._read_variables)
 
-    def _tell_pytorch(self, text: str) -> None:
-        # PyTorch asserts that `backend` names the allocator in use, which it did until the install.
-        self._set_pytorchs_settings(re.sub(rf"\bbackend\s*:\s*{self._replaced}\s*(,|$)", "", text))
-
     def _read_variables(self) -> None:
         _variables.restore()
         if (text := _variables.in_force()) != self._variable_pytorch_read:
-            self._tell_pytorch(text)
+            # PyTorch chose its own backend as it loaded, from another text. The library reads this.
+            self._set_pytorchs_settings(_without_backend(r"\w+", text))
             self._variable_pytorch_read = text
         messages: list[str] = []
         warn = _Warn(lambda _, message: messages.append(message.decode(errors="replace")))

@@ -224,13 +224,14 @@ def test_a_variable_that_is_set_after_the_install_still_counts(name):
         assert os.environ[each].endswith("fraction:0.25,expandable_segments:True")
 
 
-def test_a_child_does_not_take_its_parents_additions_for_the_users_choice():
+@pytest.mark.parametrize("text", ["expandable_segments:False", "backend:cudaMallocAsync"])
+def test_a_child_does_not_take_its_parents_additions_for_the_users_choice(text):
     program = (
-        f"import os; os.environ[{GENERAL!r}] = 'expandable_segments:False';"
+        f"import os; os.environ[{GENERAL!r}] = {text!r};"
         "del os.environ['PAGEQUILT_CONF']; import pagequilt, torch; pagequilt.torch.install();"
     )
     shown = subprocess.check_output([sys.executable, "-c", program + SHOW_WHAT_LIBRARIES_SEE])
-    assert shown == b"False False None expandable_segments:False\n"
+    assert shown.decode() == f"False False None {text}\n"
 
 
 @pytest.mark.parametrize("value", ["512MB", "512.0", " 512 "])
