@@ -57,7 +57,7 @@ pub(crate) extern "C" fn take_segment(
     size: u64,
     _: *mut c_void,
 ) -> *mut c_void {
-    if call_back_from_hook(context) % 8 == 0 || size > 1 << 40 {
+    if call_back_from_hook(context).is_multiple_of(8) || size > 1 << 40 {
         return null_mut();
     }
     let mut segments = allocator_of(context).segments.borrow_mut();
