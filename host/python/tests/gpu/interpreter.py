@@ -3,6 +3,7 @@
 It only fills, copies and spins, so it runs on the stand-in too.
 """
 
+import ctypes
 import functools
 import threading
 from collections import defaultdict
@@ -11,8 +12,11 @@ from dataclasses import dataclass
 
 import torch
 from random_programs import ELEMENT_BYTES, MIB, SHORTEST, STREAMS, generate
+from support import KERNELS_RUN
 
 CYCLES_A_MILLISECOND = 2_000_000
+# A spinning kernel takes the GPU from the other processes, so longer delays sleep on the host.
+LONGEST_SPIN = 3
 # A read copies this many pieces, evenly spaced from the tensor's start to its end.
 PIECES = 4
 # A graph reads the start of its tensor, so that its pool is a small part of the cap.
@@ -35,6 +39,18 @@ def streams():
 
 def on(stream):
     return torch.cuda.stream(streams()[stream])
+
+
+@functools.cache
+def library(name):
+    return ctypes.CDLL(name)
+
+
+def sleep_on_host(stream, milliseconds):
+    """Holds up a stream with a host function, which needs no lock of Python's."""
+    launch, usleep = library("libcuda.so.1").cuLaunchHostFunc, library(None).usleep
+    microseconds = ctypes.c_void_p(1000 * milliseconds)
+    assert launch(ctypes.c_void_p(stream.cuda_stream), usleep, microseconds) == 0
 
 
 class Interpreter:
@@ -118,8 +134,11 @@ class Interpreter:
         self.owed_waits[stream].append(self.last_uses[name])
 
     def delay(self, stream, milliseconds):
-        with on(stream):
-            torch.cuda._sleep(milliseconds * CYCLES_A_MILLISECOND)
+        if milliseconds > LONGEST_SPIN and KERNELS_RUN:
+            sleep_on_host(streams()[stream], milliseconds)
+        else:
+            with on(stream):
+                torch.cuda._sleep(milliseconds * CYCLES_A_MILLISECOND)
 
     def write(self, stream, name, value):
         with on(stream):

@@ -93,6 +93,8 @@ def run(workers, *, survive=False):
             argument = child.left[0]
             result = child.receive()
             failed = isinstance(result, Failure)
+            if failed:
+                print(f"{argument}: {result.reason}", file=sys.stderr, flush=True)
             if failed and not survive:
                 for other in children:
                     other.process.kill()
