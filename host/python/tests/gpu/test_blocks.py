@@ -207,7 +207,8 @@ def test_cublas_has_a_counted_workspace_and_products_leave_nothing_else():
             peaks.append(torch.cuda.max_memory_allocated())
             torch.cuda.reset_peak_memory_stats()
     assert peaks[1] == peaks[2] == peaks[3]
-    assert torch.cuda.memory_allocated() >= bare + MIB
+    # Newer releases keep the workspace only during a call.
+    assert peaks[3] >= bare + MIB
     torch._C._cuda_clearCublasWorkspaces()
     assert torch.cuda.memory_allocated() == bare
 

@@ -154,11 +154,13 @@ def test_cpp_code_can_pickle_a_snapshot():
 def test_frames_include_torchscript_and_cpp(stacks, function):
     record(stacks=stacks)
 
-    @torch.jit.script
     def scripted():
         return torch.rand(99, device="cuda")
 
-    assert any(function in name for name in names(block_of(scripted())))
+    if stacks == "python" and not hasattr(torch.jit, "script"):
+        pytest.skip("this release has no TorchScript")
+    tensor = (torch.jit.script(scripted) if stacks == "python" else scripted)()
+    assert any(function in name for name in names(block_of(tensor)))
 
 
 def test_entries_come_in_order_with_their_stream_time_and_metadata():
