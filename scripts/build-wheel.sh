@@ -12,5 +12,7 @@ toolchain=$PWD/.tools/glibc-2.28
 linker=$toolchain/bin/$machine-conda-linux-gnu-gcc
 [ -x "$linker" ] ||
   micromamba create --quiet -y -p "$toolchain" -c conda-forge "gcc_impl_$subdir" "sysroot_$subdir=2.28"
+# These would write the toolchain's folder into the library's search path.
+rm -f "$toolchain"/lib/gcc/*/*/specs
 
 RUSTFLAGS="-C linker=$linker" python -m build --outdir "$out" host/python

@@ -15,4 +15,9 @@ auditwheel show "$wheel" | tr '\n' ' ' | grep --only-matching "consistent with t
 
 uv venv --quiet --python "$tools/venv/bin/python" "$dist/venv"
 uv pip install --quiet --python "$dist/venv" "$wheel" pytest
+readelf --dynamic "$dist"/venv/lib/*/site-packages/pagequilt/libpagequilt.so.0 > "$dist/dynamic"
+if grep -E 'RPATH|RUNPATH' "$dist/dynamic"; then
+  echo "the library looks for others in a folder of the machine that built it" >&2
+  exit 1
+fi
 "$dist/venv/bin/pytest" --quiet -p no:cacheprovider host/python/tests/test_{allocator,launching}.py
