@@ -3,11 +3,13 @@
 With no GPU, tests/stand-in-runtime/run.sh runs those that are not marked `needs_gpu` on the mock.
 """
 
+import contextlib
 import ctypes
 import faulthandler
 import importlib.util
 import inspect
 import os
+import signal
 import sys
 import tempfile
 import traceback
@@ -16,12 +18,12 @@ from pathlib import Path
 import pagequilt
 import pytest
 
-SECONDS_A_TEST = 150
-SKIPPED = 77
-
 ON_STAND_IN = "PAGEQUILT_STAND_IN" in os.environ
 # Asking the driver here would leave it unusable in forked processes.
 HAS_GPU = any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/kfd"))
+
+SECONDS_A_TEST = 500 if ON_STAND_IN else 150
+SKIPPED = 77
 
 if not importlib.util.find_spec("torch"):
     collect_ignore_glob = ["test_*.py"]
@@ -33,6 +35,8 @@ def run_here(item):
     faulthandler.dump_traceback_later(SECONDS_A_TEST, exit=True, file=sys.__stderr__)
     settings = item.get_closest_marker("settings")
     os.environ["PAGEQUILT_CONF"] = settings.args[0] if settings else ""
+    # PyTorch's process groups would ask a name server for the name of the loopback address.
+    os.environ["RES_OPTIONS"] = "attempts:0"
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     if not item.get_closest_marker("uninstalled"):
         pagequilt.torch.install()
@@ -57,12 +61,21 @@ def pytest_runtest_setup(item):
             pytest.skip(f"this came with PyTorch {mark.args[0]}")
 
 
+def wait_and_end_its_processes(child):
+    try:
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child, signal.SIGKILL)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     with tempfile.TemporaryFile("w+") as failure:
         child = os.fork()
         if child == 0:
             try:
+                os.setsid()
                 run_here(pyfuncitem)
             except pytest.skip.Exception as reason:
                 print(reason, end="", file=failure, flush=True)
@@ -72,7 +85,7 @@ def pytest_pyfunc_call(pyfuncitem):
                 failure.flush()
                 os._exit(1)
             os._exit(0)
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        status = wait_and_end_its_processes(child)
         failure.seek(0)
         if status == SKIPPED:
             pytest.skip(failure.read())
