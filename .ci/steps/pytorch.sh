@@ -1,6 +1,7 @@
 #!/bin/bash
 # The oldest and the newest PyTorch run the GPU tests on the stand-in runtime, but for those marked
-# `needs_gpu`. Each takes about 7 GB, so it is removed before the next comes.
+# `needs_gpu`. Each takes about 7 GB, so it is removed before the next comes. The newest also runs the
+# released commit's tests.
 set -euo pipefail
 source .ci/python-tools.sh
 install_package
@@ -27,3 +28,4 @@ test_with() {
 
 test_with "torch==$oldest.*"
 test_with "torch==$newest.*" lightning==2.6.6 ray==2.61.0
+tests/released/pytorch.sh -n "$(nproc)"
