@@ -92,6 +92,7 @@ def test_a_checkpoint_of_an_empty_pool_frees_everything():
     assert live_in(graph.pool()) == set()
 
 
+@pytest.mark.needs_gpu("Triton")
 def test_reduce_overhead_trains_as_eager_does():
     eager = network()
     copied = copy.deepcopy(eager)

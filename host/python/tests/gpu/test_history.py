@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.fx.experimental._config
+from pagequilt._releases import release_of
 from support import MIB, empty, network, ones, segment_of
 from torch.cuda import _memory_viz
 from torch.cuda.memory import _record_memory_history as record
@@ -101,6 +102,7 @@ def test_a_recorded_blocks_free_is_completed_in_the_history_at_once():
     assert torch.cuda.memory_stats()["active.all.current"] == 1
 
 
+@pytest.mark.since("2.11")
 def test_a_backward_request_names_its_forward_code_in_anomaly_mode():
     record(stacks="python")
     with torch.autograd.detect_anomaly(check_nan=False):
@@ -184,6 +186,7 @@ def test_entries_come_in_order_with_their_stream_time_and_metadata():
     assert all(abs(each["time_us"] / 1e6 - time.time()) < 600 for each in found)
 
 
+@pytest.mark.since("2.11")
 def test_the_history_is_a_ring_that_can_skip_actions_and_be_cleared():
     skipped = ["free_requested", "free_completed"]
     record(max_entries=3, context=None, skip_actions=skipped)
@@ -199,6 +202,7 @@ def test_the_history_is_a_ring_that_can_skip_actions_and_be_cleared():
     assert entries() == []
 
 
+@pytest.mark.since("2.11")
 @pytest.mark.parametrize("skipped", ["alloc", "free_completed", "segment_map"])
 def test_any_one_action_can_be_skipped(skipped):
     record(context=None, skip_actions=[skipped])
@@ -226,9 +230,10 @@ def test_pytorchs_viewer_reads_a_dump(tmp_path):
     assert "total_reserved" in _memory_viz.segsum(dump)
     assert "del " in _memory_viz.trace(dump)
     assert "<html" in _memory_viz.trace_plot(dump)
-    assert "<html" in _memory_viz.trace_plot(dump, filter_freed=True)
     assert "<html" in _memory_viz.segment_plot(dump)
-    assert torch.cuda.memory_snapshot(include_traces=False) == dump["segments"]
+    if release_of(torch) >= (2, 11):
+        assert "<html" in _memory_viz.trace_plot(dump, filter_freed=True)
+        assert torch.cuda.memory_snapshot(include_traces=False) == dump["segments"]
 
 
 def test_the_profiler_sees_requests_and_frees():

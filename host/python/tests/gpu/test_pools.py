@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pagequilt
 import pytest
 import torch
+from pagequilt._releases import release_of
 from support import (
     DEFAULT_POOL,
     KERNELS_RUN,
@@ -26,7 +27,11 @@ KEPT_ALIVE = []
 def custom_allocator(*functions):
     KEPT_ALIVE.extend(functions)
     addresses = (ctypes.cast(function, ctypes.c_void_p).value for function in functions)
-    return torch._C._cuda_customAllocator(*addresses)
+    allocator = torch._C._cuda_customAllocator(*addresses)
+    # In this release a pool has a bare pointer to it, on PyTorch's own allocator too.
+    if release_of(torch) < (2, 11):
+        KEPT_ALIVE.append(allocator)
+    return allocator
 
 
 def source_of_segments(descending=False):
@@ -66,7 +71,9 @@ def test_scopes_nest_count_their_uses_and_cover_one_thread():
     assert live_in(outer.id) == {first.data_ptr(), last.data_ptr()}
     assert live_in(inner.id) == {nested.data_ptr()}
     assert live_in(DEFAULT_POOL) == {elsewhere.data_ptr()}
-    assert inner.snapshot() == inner.snapshot(include_traces=False) == segments_of(inner.id)
+    assert inner.snapshot() == segments_of(inner.id)
+    if release_of(torch) >= (2, 11):
+        assert inner.snapshot(include_traces=False) == segments_of(inner.id)
     entries = torch.cuda.memory._snapshot()["device_traces"][0]
     assert [each["addr"] for each in entries if each["action"] == "alloc"][1] == nested.data_ptr()
 
