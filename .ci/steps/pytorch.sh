@@ -23,9 +23,10 @@ test_with() {
   install_package
   # Compiled here, so that no test's time limit covers it.
   python -m pagequilt -c "import torch"
-  tests/stand-in-runtime/run.sh pytest --quiet -p no:cacheprovider -n "$(nproc)" host/python/tests/gpu
+  tests/stand-in-runtime/run.sh pytest --quiet -p no:cacheprovider -n "$(nproc)" \
+    --dist worksteal host/python/tests/gpu
 }
 
-test_with "torch==$oldest.*"
 test_with "torch==$newest.*" lightning==2.6.6 ray==2.61.0
+test_with "torch==$oldest.*"
 tests/released/pytorch.sh -n "$(nproc)"

@@ -11,6 +11,10 @@ extern "C" const char* pagequilt_torch_install();
 #define EXPECT(condition) \
   ((condition) ? void() : (std::fprintf(stderr, "expected %s\n", #condition), std::exit(1)))
 
+namespace c10::cuda::_internal {
+void setHasPrimaryContext(bool (*)(DeviceIndex));
+}
+
 namespace caching = c10::cuda::CUDACachingAllocator;
 
 constexpr int64_t MIB = 1 << 20;
@@ -68,6 +72,8 @@ void too_much_is_refused_with_pytorchs_error() {
 }
 
 int main() {
+  // As libtorch_cuda would.
+  c10::cuda::_internal::setHasPrimaryContext([](c10::DeviceIndex device) { return device == 0; });
   EXPECT(pagequilt_torch_install() == nullptr);
   caching::init(c10::cuda::device_count());
   EXPECT(caching::name() == "pagequilt");
