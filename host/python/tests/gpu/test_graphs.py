@@ -268,11 +268,16 @@ def test_a_failed_capture_does_not_keep_memory_from_a_later_request():
 
 
 @pytest.mark.parametrize("until", ["empty_cache", "the limit", "no graph is left"])
-def test_a_side_streams_block_that_a_graph_may_use_stays_put_after_its_free(until):
+@pytest.mark.parametrize("other_requests", [0, 1000])
+def test_a_side_streams_block_that_a_graph_may_use_stays_put_after_its_free(until, other_requests):
     set_limit(128 * MIB)
     with torch.cuda.stream(torch.cuda.Stream()):
         buffers = [empty(64 * MIB)]
+        for _ in range(other_requests):
+            empty(1)
     graph, _ = capture(buffers[0].zero_)
+    # Newer releases have freed scratch of their own by now.
+    scratch = stat("pending_bytes")
     buffers.clear()
     del _
     torch.cuda.synchronize()
@@ -280,7 +285,7 @@ def test_a_side_streams_block_that_a_graph_may_use_stays_put_after_its_free(unti
     graph.replay()
     torch.cuda.synchronize()
     assert torch.cuda.memory_allocated() < MIB
-    assert stat("pending_bytes") == 64 * MIB
+    assert stat("pending_bytes") == scratch + 64 * MIB
     if until == "empty_cache":
         torch.cuda.empty_cache()
     elif until == "the limit":

@@ -18,16 +18,16 @@ class CapturedBlocks {
   CapturedBlocks(pagequilt_allocator allocator, Pools& pools, Marks& marks)
       : allocator_(allocator), pools_(pools), marks_(marks) {}
 
-  // For each request outside PyTorch's pools. It spares most captures a listing of all blocks.
-  void note_request(CUDAStream stream) {
-    if (stream.id() != 0 && !has_new_blocks_.load(std::memory_order_relaxed)) {
-      has_new_blocks_ = true;
-    }
+  // For each new block outside PyTorch's pools.
+  void note_block(const void* address, CUDAStream stream) {
+    if (stream.id() != 0 && !needs_listing_.load(std::memory_order_relaxed)) add_recent(address);
   }
 
   void note_capture() {
-    if (!has_new_blocks_.exchange(false)) return;
     std::lock_guard lock(mutex_);
+    live_.merge(recent_);
+    requests_ = 0;
+    if (!needs_listing_.exchange(false)) return;
     for (const pagequilt_block_info& block : blocks_of(allocator_)) {
       if (block.state == PAGEQUILT_BLOCK_LIVE && pools_.id_of(block.pool) == MempoolId_t{} &&
           native_stream(allocator_, block.stream) && live_.insert(block.address).second) {
@@ -37,9 +37,11 @@ class CapturedBlocks {
   }
 
   void before_free(const void* address) {
-    if (std::lock_guard lock(mutex_); live_.erase(address) == 0) return;
-    marks_.remove(address);
-    hold(address);
+    std::unique_lock lock(mutex_);
+    const bool is_captured = live_.erase(address) != 0;
+    if (is_captured || recent_.erase(address) != 0) marks_.remove(address);
+    lock.unlock();
+    if (is_captured) hold(address);
   }
 
   // Keeps a block pending after its free.
@@ -63,19 +65,43 @@ class CapturedBlocks {
   void forget() {
     {
       std::lock_guard lock(mutex_);
-      if (!live_.empty()) has_new_blocks_ = true;
-      for (const void* address : std::exchange(live_, {})) marks_.remove(address);
+      if (!live_.empty()) needs_listing_ = true;
+      unmark(live_);
     }
     let_go();
   }
 
  private:
+  using Addresses = std::unordered_set<const void*>;
+
+  // Following side streams' blocks one by one spares a run of captures a listing of all blocks
+  // each. It stops after this many requests, so that it costs other work nothing.
+  static constexpr int kMostRecentRequests = 256;
+
+  C10_NOINLINE void add_recent(const void* address) {
+    std::lock_guard lock(mutex_);
+    if (++requests_ > kMostRecentRequests) {
+      needs_listing_ = true;
+      unmark(recent_);
+    } else if (live_.count(address) == 0 && recent_.insert(address).second) {
+      marks_.add(address);
+    }
+  }
+
+  void unmark(Addresses& addresses) {
+    for (const void* address : std::exchange(addresses, {})) marks_.remove(address);
+  }
+
   const pagequilt_allocator allocator_;
   Pools& pools_;
   Marks& marks_;
-  std::atomic<bool> has_new_blocks_{false};
+  std::atomic<bool> needs_listing_{false};
   std::mutex mutex_;
-  std::unordered_set<const void*> live_;
+  // Since the last capture: the requests on side streams, and those of their blocks that are live.
+  int requests_ = 0;
+  Addresses recent_;
+  // The blocks that were live at a capture, and still are.
+  Addresses live_;
   std::vector<pagequilt_lease> leases_;
 };
 

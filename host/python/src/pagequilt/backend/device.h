@@ -66,16 +66,16 @@ class Device {
   // Blocks. A request may throw NoMemory.
 
   void* allocate(size_t size, CUDAStream stream) {
-    pagequilt_pool pool = scopes.route(stream);
-    if (C10_LIKELY(pool.id == 0)) {
-      captured_.note_request(stream);
-      pool = pools.stand_in();
-    }
-    if (C10_UNLIKELY(pool.id != 0 || is_watched())) {
+    if (const pagequilt_pool pool = scopes.route(stream); C10_UNLIKELY(pool.id != 0)) {
       return allocate_in(pool, size, stream, PAGEQUILT_WAIT_ANYTHING);
     }
     void* address;
-    check_request(pagequilt_allocate(allocator, size, streams[stream].handle, &address));
+    if (const pagequilt_pool pool = pools.stand_in(); C10_UNLIKELY(pool.id != 0 || is_watched())) {
+      address = allocate_in(pool, size, stream, PAGEQUILT_WAIT_ANYTHING);
+    } else {
+      check_request(pagequilt_allocate(allocator, size, streams[stream].handle, &address));
+    }
+    captured_.note_block(address, stream);
     return address;
   }
 
