@@ -18,5 +18,7 @@ for budget in graph_net:285 llm_decode:198; do
   read -r calls instructions <<< "$(count "$trace" 9)"
   each=$(((instructions - few_instructions) / (calls - few_calls)))
   echo "$trace: $each instructions a call, of at most $most"
-  [ "$each" -gt 0 ] && [ "$each" -le "$most" ]
+  # One test a line: `set -e` lets the left side of `&&` fail.
+  [ "$each" -gt 0 ]
+  [ "$each" -le "$most" ]
 done

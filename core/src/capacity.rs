@@ -1,10 +1,11 @@
 //! The sizes of the tables.
 
 use crate::MIB;
-use crate::books::{self, MAX_BYTES};
-use crate::platform::TABLE_ALIGNMENT;
-use crate::work::{ImportSlot, MappingSlot, MirrorSlot};
+use crate::tuning::CLASSES;
 use core::fmt;
+
+/// The largest block or region: 4 TiB.
+pub(crate) const MAX_BYTES: u64 = 1 << 42;
 
 /// How many of each thing an allocator can keep track of. A full table is an error that names it.
 ///
@@ -52,7 +53,7 @@ impl Capacity {
             mappings: narrow(2 * pages + 2),
             regions: narrow(if live < pages { live } else { pages } + 8),
             streams,
-            free_lists: narrow((books::CLASSES as u64 + 1) * (streams as u64 + 2)),
+            free_lists: narrow((CLASSES as u64 + 1) * (streams as u64 + 2)),
             holds: if streams > 1 { narrow(2 * live) } else { 0 },
             pools: 1,
             imports: 0,
@@ -74,44 +75,8 @@ impl Capacity {
         }
     }
 
-    /// The size of a buffer that holds all the tables, however it is aligned.
-    pub const fn metadata_bytes(&self) -> usize {
-        const fn table<T>(len: usize) -> usize {
-            len.saturating_mul(size_of::<T>()).saturating_add(TABLE_ALIGNMENT)
-        }
-        let tables = [
-            table::<books::BlockSlot>(slots(self.blocks)),
-            table::<u32>(slots(self.blocks)),
-            table::<MappingSlot>(slots(self.mappings)),
-            table::<books::RegionSlot>(slots(self.regions)),
-            table::<books::StreamSlot>(slots(self.streams)),
-            table::<books::ShelfSlot>(slots(self.free_lists)),
-            table::<u32>(self.list_heads()),
-            table::<books::HoldSlot>(slots(self.holds)),
-            table::<books::PoolSlot>(slots(self.pools)),
-            table::<books::ZoneSlot>(slots(self.zones())),
-            table::<ImportSlot>(slots(self.imports)),
-            table::<MirrorSlot>(slots(self.imports)),
-            table::<books::EventSlot>(self.history as usize),
-        ];
-        let (mut total, mut at) = (0usize, 0);
-        while at < tables.len() {
-            total = total.saturating_add(tables[at]);
-            at += 1;
-        }
-        total
-    }
-
     pub(crate) const fn largest(&self) -> u64 {
         if self.largest_bytes < MAX_BYTES { self.largest_bytes } else { MAX_BYTES }
-    }
-
-    pub(crate) const fn bins(&self) -> usize {
-        books::bin_of(self.largest()) + 1
-    }
-
-    pub(crate) const fn list_heads(&self) -> usize {
-        self.bins().saturating_mul(self.free_lists as usize)
     }
 
     /// Every zone has a set of free lists, so there can be no more zones than sets.

@@ -14,6 +14,9 @@
 #![no_std]
 #![forbid(unsafe_code)]
 
+#[cfg(test)]
+extern crate std;
+
 // Vocabulary.
 mod block;
 mod capacity;
@@ -26,12 +29,27 @@ mod options;
 pub mod platform;
 mod request;
 pub mod share;
+mod table;
+mod tuning;
 mod units;
 
-// Each layer uses only those before it: bookkeeping, then device work, then the front.
-mod books;
+// Each layer uses only those before it.
+#[allow(missing_docs, reason = "public only through the hidden module below")]
+mod heap;
 
-mod work;
+#[doc(hidden)]
+pub mod policy;
+
+mod slow_path;
+
+mod fences;
+mod pages;
+
+mod backing;
+
+mod upkeep;
+
+mod miss;
 
 mod allocator;
 

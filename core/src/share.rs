@@ -17,7 +17,7 @@
 
 pub use crate::ids::{ImportId, LeaseId};
 
-use crate::books::MAX_BYTES;
+use crate::capacity::MAX_BYTES;
 use crate::hal::OsHandle;
 use crate::{Address, Error, Result, Span, Tag};
 use core::ops::Range;

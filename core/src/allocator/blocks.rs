@@ -1,10 +1,13 @@
 //! Allocating and freeing.
 
 use super::Allocator;
-use crate::books::{Aftercare, Handover, StreamIx};
+use crate::heap::blocks::Freed;
+use crate::heap::{Handover, Kind, StreamIx, holds};
+use crate::miss::{self, Target};
 use crate::platform::{Lock, Platform};
-use crate::work::Target;
+use crate::slow_path::FastState;
 use crate::{Address, Block, Error, Request, Result, StreamId, TableName, Wait};
+use crate::{backing, fences, upkeep};
 
 impl<P: Platform> Allocator<P> {
     /// Allocates `bytes` for work that is queued on `stream` from now on. O(1) when a cached block
@@ -33,7 +36,7 @@ impl<P: Platform> Allocator<P> {
     pub fn allocate_with(&self, request: Request) -> Result<Block> {
         if request.pool.is_none()
             && request.alignment == 1
-            && let Some(block) = self.books.with(|heap| heap.hit(&request))
+            && let Some(block) = self.unmerged(|heap| heap.hit(&request))
         {
             return Ok(block);
         }
@@ -44,7 +47,7 @@ impl<P: Platform> Allocator<P> {
     #[inline(always)]
     pub fn allocate_mut(&mut self, bytes: u64, stream: StreamId) -> Result<Block> {
         let request = Request::new(bytes, stream);
-        match self.books.with_mut(|heap| heap.hit(&request)) {
+        match self.fast.with_mut(|FastState { heap, .. }| heap.hit(&request)) {
             Some(block) => Ok(block),
             None => self.allocate_slowly(Request { ..request }),
         }
@@ -55,20 +58,24 @@ impl<P: Platform> Allocator<P> {
     fn allocate_slowly(&self, request: Request) -> Result<Block> {
         let request = &request;
         self.with_room(request.wait, || {
-            let (served, new_turn) =
-                self.heap(|heap| (heap.serve_request(request), heap.note_turn(request.stream)));
-            match served? {
-                Some(block) => {
-                    if let Some(stream) = new_turn.filter(|_| request.wait > Wait::CachedOnly) {
-                        // If this is skipped or fails, the next miss stands in.
-                        self.try_work(|work| work.fence_device(stream));
-                    }
-                    Ok(block)
-                }
-                None => {
-                    self.obtain(Target::Request(request), request.wait)?.ok_or(Error::WouldBlock)
-                }
+            let (served, new_turn) = self.access().decide(|heap, policy| {
+                (
+                    miss::serve_from_cache(heap, policy, request),
+                    heap.timeline_mut().note_turn(request.stream),
+                )
+            });
+            let Some(block) = served? else {
+                return self
+                    .obtain(Target::Request(request), request.wait)?
+                    .ok_or(Error::WouldBlock);
+            };
+            if let Some(stream) = new_turn
+                && request.wait > Wait::CachedOnly
+            {
+                // If this is skipped or fails, the next miss stands in.
+                self.try_slow(|slow| fences::fence_device(slow, stream));
             }
+            Ok(block)
         })
     }
 
@@ -76,22 +83,25 @@ impl<P: Platform> Allocator<P> {
     /// ended. O(1); outside guard mode it never waits, and it cannot fail for a live block.
     #[inline]
     pub fn free(&self, block: Block) -> Result<()> {
-        let freed = self.books.with(|heap| heap.block(&block).map(|found| heap.free(found)));
-        if freed == Some(Aftercare::None) { Ok(()) } else { self.after_free(&block, freed) }
+        let freed = self.unmerged(|heap| heap.block(&block).map(|found| heap.free(found)));
+        if freed == Some(Freed::Cached) { Ok(()) } else { self.after_free(&block, freed) }
     }
 
     /// [`free`](Self::free), with no lock.
     #[inline]
     pub fn free_mut(&mut self, block: Block) -> Result<()> {
-        let freed = self.books.with_mut(|heap| heap.block(&block).map(|found| heap.free(found)));
-        if freed == Some(Aftercare::None) { Ok(()) } else { self.after_free(&block, freed) }
+        let freed = self
+            .fast
+            .with_mut(|FastState { heap, .. }| heap.block(&block).map(|found| heap.free(found)));
+        if freed == Some(Freed::Cached) { Ok(()) } else { self.after_free(&block, freed) }
     }
 
     #[cold]
-    fn after_free(&self, block: &Block, freed: Option<Aftercare>) -> Result<()> {
+    #[inline(never)]
+    fn after_free(&self, block: &Block, freed: Option<Freed>) -> Result<()> {
         match freed {
-            Some(aftercare) => self.take_care(aftercare),
-            None => Err(self.books.with(|heap| heap.handle_error(block))),
+            Some(freed) => self.finish_free(freed),
+            None => Err(self.unmerged(|heap| heap.handle_error(block))),
         }
     }
 
@@ -106,24 +116,22 @@ impl<P: Platform> Allocator<P> {
     /// ```
     #[inline]
     pub fn free_address(&self, address: Address) -> Result<()> {
-        let freed = self.books.with(|heap| heap.freeable_at(address).map(|found| heap.free(found)));
-        if freed == Some(Aftercare::None) {
-            Ok(())
-        } else {
-            self.after_free_address(address, freed)
-        }
+        let freed =
+            self.unmerged(|heap| heap.ordinary_block_at(address).map(|found| heap.free(found)));
+        if freed == Some(Freed::Cached) { Ok(()) } else { self.after_free_address(address, freed) }
     }
 
     #[cold]
-    fn after_free_address(&self, address: Address, freed: Option<Aftercare>) -> Result<()> {
-        let again = || self.books.with(|heap| heap.block_at(address).map(|found| heap.free(found)));
-        self.take_care(freed.map_or_else(again, Ok)?)
+    #[inline(never)]
+    fn after_free_address(&self, address: Address, freed: Option<Freed>) -> Result<()> {
+        let again = || self.unmerged(|heap| heap.block_at(address).map(|found| heap.free(found)));
+        self.finish_free(freed.map_or_else(again, Ok)?)
     }
 
     /// A handle to the live block that starts at `address`, for calls that take one. Freeing
     /// through any handle makes the others stale.
     pub fn block_at(&self, address: Address) -> Result<Block> {
-        self.books.with(|heap| heap.block_at(address).map(|block| heap.handle(block)))
+        self.unmerged(|heap| heap.block_at(address).map(|block| heap.handle(block)))
     }
 
     /// Notes that work on `stream` uses the block too, so that after its free it is not reused
@@ -141,11 +149,10 @@ impl<P: Platform> Allocator<P> {
     /// ```
     pub fn record_stream(&self, block: &Block, stream: StreamId) -> Result<()> {
         let record = || {
-            self.books.with(|heap| {
-                let (found, index) = (heap.block_or_error(block)?, heap.stream(stream)?);
-                heap.record_use(found, index)?;
-                let slot = &heap.streams[index];
-                Ok(slot.foreign && slot.needs_fence())
+            self.unmerged(|heap| {
+                let (found, index) = (heap.block_or_error(block)?, heap.timeline().find(stream)?);
+                holds::record_use(heap, found, index)?;
+                Ok(heap[index].foreign() && heap[index].needs_fence())
             })
         };
         if self.with_room(Wait::NoHostWait, record)? {
@@ -157,10 +164,10 @@ impl<P: Platform> Allocator<P> {
     /// If this is skipped or fails, a later fence or a device synchronisation stands in.
     #[inline(never)]
     fn fence_foreign(&self, stream: StreamId) {
-        self.try_work(|work| {
-            let stream = work.heap(|heap| heap.stream(stream))?;
-            work.return_blocks(stream)?;
-            work.fence(stream, stream)
+        self.try_slow(|slow| {
+            let stream = slow.view(|view| view.timeline().find(stream))?;
+            backing::return_blocks(slow, stream)?;
+            fences::fence_stream(slow, stream, stream)
         });
     }
 
@@ -172,10 +179,11 @@ impl<P: Platform> Allocator<P> {
             Err(Error::TableFull(TableName::Holds | TableName::Blocks))
                 if wait > Wait::CachedOnly =>
             {
-                if wait == Wait::Anything && self.heap(|heap| heap.awaits_all_streams()) {
+                if wait == Wait::Anything && self.view(|view| view.timeline().awaits_all_streams())
+                {
                     self.wait_for_all()?;
-                } else if self.heap(|heap| heap.tally.live.pending_blocks() > 0) {
-                    self.try_work(|work| work.take_stock(StreamIx::NIL, Handover::Ownerless));
+                } else if self.view(|view| view.stats().pending_blocks() > 0) {
+                    self.try_slow(|slow| upkeep::take_in(slow, StreamIx::NIL, Handover::Ownerless));
                 }
                 call()
             }
@@ -186,41 +194,32 @@ impl<P: Platform> Allocator<P> {
     /// Frees a block whose last use is on `stream`, and fences that stream if it is
     /// [foreign](crate::StreamOptions::foreign). After an error the block is still live, and can
     /// be freed by its address even if it was sealed.
+    #[inline(never)]
     pub fn free_on(&self, block: Block, stream: StreamId) -> Result<()> {
         let free = || {
-            self.books.with(|heap| {
+            self.unmerged(|heap| {
                 let found = heap.block_or_error(&block)?;
-                heap.blocks[found].set_sealed(false);
-                let index = heap.stream(stream)?;
-                heap.record_use(found, index)?;
-                Ok::<_, Error>((heap.free(found), heap.streams[index].foreign))
+                heap.unseal(found);
+                let index = heap.timeline().find(stream)?;
+                holds::record_use(heap, found, index)?;
+                Ok::<_, Error>((heap.free(found), heap[index].foreign()))
             })
         };
-        let (aftercare, foreign) = self.with_room(Wait::NoHostWait, free)?;
+        let (freed, foreign) = self.with_room(Wait::NoHostWait, free)?;
         if foreign {
             self.fence_foreign(stream);
         }
-        self.take_care(aftercare)
+        self.finish_free(freed)
     }
 
     /// A driver failure here leaves the block pending, for a later poll.
-    fn take_care(&self, aftercare: Aftercare) -> Result<()> {
-        match aftercare {
-            Aftercare::None => {}
-            Aftercare::Return => drop(self.try_work(|work| work.return_blocks(StreamIx::NIL))),
-            Aftercare::Inspect => {
-                let _ = self.wait_for_streams();
-                if self.heap(|heap| heap.awaits_all_streams()) {
-                    let _ = self.synchronize_if_needed();
-                }
-                let overrun = self.work(|work| {
-                    let everyone = Handover::Routine { requester: StreamIx::NIL };
-                    let _ = work.catch_up(StreamIx::NIL, everyone);
-                    work.shop.overrun.take()
-                });
-                if let Some((block, at)) = overrun {
-                    return Err(Error::Overrun { block, at });
-                }
+    #[inline(never)]
+    fn finish_free(&self, freed: Freed) -> Result<()> {
+        match freed {
+            Freed::Cached => {}
+            Freed::Returning(Kind::Guarded) => return self.check_guards(),
+            Freed::Returning(_) => {
+                drop(self.try_slow(|slow| backing::return_blocks(slow, StreamIx::NIL)))
             }
         }
         Ok(())

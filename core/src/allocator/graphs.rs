@@ -1,11 +1,11 @@
 //! Graph capture, and checkpoints of a graph's pool.
 
 use super::Allocator;
-use crate::books::{Heap, PoolIx};
 use crate::hal::Device;
-use crate::inspect::{BlockInfo, BlockState};
+use crate::heap::{Heap, PoolIx, checkpoint, idle, lifetimes, report};
+use crate::inspect::BlockInfo;
 use crate::platform::Platform;
-use crate::{CaptureId, Error, PoolId, Result};
+use crate::{CaptureId, Error, PoolId, Result, upkeep};
 
 impl<P: Platform> Allocator<P> {
     /// Declares a capture into `pool`, before the driver's capture begins. Until it ends, no call
@@ -28,13 +28,17 @@ impl<P: Platform> Allocator<P> {
     /// allocator.end_capture(capture)?;
     /// # Ok::<(), Error>(())
     /// ```
+    #[inline(never)]
     pub fn begin_capture(&self, pool: PoolId) -> Result<CaptureId> {
-        let released = self.heap(|heap| {
-            heap.usable().and(heap.private_pool(pool))?;
-            Ok::<_, Error>(heap.draining && heap.may_wait_for_every_stream())
-        })?;
         // During the capture nothing could wait for released pools' replays, or free a segment.
-        if released && self.heap(|heap| heap.has_memory_in_released_pools()) {
+        let must_drain = self.heap(|heap| {
+            heap.usable().and(heap.pools().find_private(pool))?;
+            Ok::<_, Error>(
+                idle::has_memory_in_released_pools(heap.view())
+                    && heap.timeline().may_wait_for_every_stream(),
+            )
+        })?;
+        if must_drain {
             match self.synchronize() {
                 Err(Error::Capturing) => {}
                 outcome => outcome?,
@@ -45,27 +49,28 @@ impl<P: Platform> Allocator<P> {
 
     /// Declares a capture that has no pool of its own: its requests go where they otherwise would,
     /// and the caller keeps live whatever the graph uses. It ends as any other does.
+    #[inline(never)]
     pub fn declare_capture(&self) -> Result<CaptureId> {
         self.open_capture(None)
     }
 
     fn open_capture(&self, pool: Option<PoolId>) -> Result<CaptureId> {
-        if self.platform.is_releasing_segment() && self.heap(|heap| heap.frees_under_way > 0) {
+        if self.platform.is_releasing_segment() && self.heap(|heap| heap.device_waits() > 0) {
             return Err(Error::InCallback);
         }
-        let capture = self.work(|work| {
+        let capture = self.slow(|slow| {
             // A capture with no pool may be another library's, and may already have begun.
             if pool.is_some() {
-                work.poll()?;
+                upkeep::poll(slow)?;
             }
-            let capture = work.heap(|heap| heap.begin_capture(pool))?;
+            let capture = slow.heap(|heap| lifetimes::begin_capture(heap, pool))?;
             if let Some(fences) = self.device().device_fences() {
                 fences.suspend_device_fences();
             }
             Ok::<_, Error>(capture)
         })?;
-        // No more such calls start, but one that another thread has begun would break the capture.
-        while self.heap(|heap| heap.syncs_under_way + heap.frees_under_way > 0) {
+        // No more calls that wait for the device start, but one that another thread has begun would break the capture.
+        while self.heap(|heap| heap.device_waits() > 0) {
             self.platform.relax();
         }
         Ok(capture)
@@ -73,13 +78,15 @@ impl<P: Platform> Allocator<P> {
 
     /// Ends a capture that made a graph. The graph has a reference to the pool:
     /// [release](Self::release_pool) it when the graph is destroyed.
+    #[inline(never)]
     pub fn end_capture(&self, capture: CaptureId) -> Result<()> {
         self.close_capture(capture, |_, _| {})
     }
 
     /// Ends a capture that failed, and leaves no reference behind.
+    #[inline(never)]
     pub fn abort_capture(&self, capture: CaptureId) -> Result<()> {
-        self.close_capture(capture, Heap::drop_reference)
+        self.close_capture(capture, lifetimes::drop_reference)
     }
 
     fn close_capture(
@@ -88,7 +95,7 @@ impl<P: Platform> Allocator<P> {
         pass_reference: fn(&mut Heap<P::Storage>, PoolIx),
     ) -> Result<()> {
         self.end_scope(|heap| {
-            if let Some(pool) = heap.end_capture(capture)? {
+            if let Some(pool) = lifetimes::end_capture(heap, capture)? {
                 pass_reference(heap, pool);
             }
             Ok(())
@@ -102,12 +109,9 @@ impl<P: Platform> Allocator<P> {
     /// Appends a pool's live blocks, growable buffers aside, to `checkpoint`. The fast lock is held
     /// meanwhile.
     pub fn checkpoint(&self, pool: PoolId, checkpoint: &mut impl Extend<BlockInfo>) -> Result<()> {
-        self.peek(|heap| {
-            heap.private_pool(pool)?;
-            let blocks = heap.all_blocks().filter(|&block| !heap.is_growable(block));
-            let infos = blocks.map(|block| heap.describe(block));
-            checkpoint
-                .extend(infos.filter(|info| info.pool == pool && info.state == BlockState::Live));
+        self.unmerged(|heap| {
+            let pool = heap.pools().find_private(pool)?;
+            checkpoint.extend(report::live_blocks(heap.view(), pool));
             Ok(())
         })
     }
@@ -115,8 +119,9 @@ impl<P: Platform> Allocator<P> {
     /// Makes a graph pool's live blocks exactly those of a checkpoint, at the same addresses: others
     /// are freed, and missing ones are allocated, to be freed by address. All or nothing. The
     /// checkpoint is sorted in place.
+    #[inline(never)]
     pub fn restore(&self, pool: PoolId, checkpoint: &mut [BlockInfo]) -> Result<()> {
         checkpoint.sort_unstable_by_key(|info| info.address);
-        self.work(|work| work.heap(|heap| heap.restore(heap.private_pool(pool)?, checkpoint)))
+        self.locked(|heap| checkpoint::restore(heap, heap.pools().find_private(pool)?, checkpoint))
     }
 }

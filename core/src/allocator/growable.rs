@@ -1,9 +1,12 @@
 //! Buffers that grow and shrink at a fixed address.
 
 use super::Allocator;
+use crate::backing::paged;
+use crate::heap::growable;
+use crate::miss::Target;
+use crate::pages::release;
 use crate::platform::Platform;
-use crate::work::Target;
-use crate::{Address, Error, GrowableId, GrowableOptions, Result, Span, StreamId, Wait};
+use crate::{Address, GrowableId, GrowableOptions, Result, Span, StreamId, Wait};
 
 impl<P: Platform> Allocator<P> {
     /// Reserves addresses for a buffer, which starts empty. Any thread may grow or shrink it.
@@ -16,19 +19,21 @@ impl<P: Platform> Allocator<P> {
     /// allocator.free_growable(cache)?;
     /// # Ok::<(), Error>(())
     /// ```
+    #[inline(never)]
     pub fn create_growable(&self, options: GrowableOptions) -> Result<GrowableId> {
-        self.work(|work| {
-            let need = work.heap(|heap| heap.plan_growable(&options))?;
-            let region = work.reserve(&need, need.alignment, need.size..=need.size, 0)?;
-            Ok(work.heap(|heap| heap.name_growable(region, &options)))
+        self.slow(|slow| {
+            let need = slow.heap(|heap| growable::plan(heap, &options))?;
+            let region = paged::reserve(slow, &need, need.alignment, need.size..=need.size, 0)?;
+            Ok(slow.heap(|heap| heap.pools_mut().make_buffer(region, &options)))
         })
     }
 
     /// The buffer's address and length.
+    #[inline(never)]
     pub fn growable_span(&self, buffer: GrowableId) -> Result<Span> {
-        self.peek(|heap| {
-            let region = &heap.regions[heap.growable(buffer)?];
-            Ok(Span { address: Address(region.start), size: region.extent })
+        self.unmerged(|heap| {
+            let region = &heap[heap.pools().find_buffer(buffer)?];
+            Ok(Span { address: Address(region.start()), size: region.buffer().len })
         })
     }
 
@@ -37,21 +42,11 @@ impl<P: Platform> Allocator<P> {
     ///
     /// Within mapped pages this makes no driver call, so a thread that grows buffers ahead of need
     /// takes the cost off the others.
+    #[inline(never)]
     pub fn grow(&self, group: &[(GrowableId, u64)]) -> Result<()> {
-        let lengthen = |heap: &mut crate::books::Heap<P::Storage>| {
-            let mut lacking = None;
-            for (at, &(buffer, len)) in group.iter().enumerate().rev() {
-                lacking = if heap.extension(buffer, len)?.size > 0 { Some(at) } else { lacking };
-            }
-            for &(buffer, len) in group.iter().filter(|_| lacking.is_none()) {
-                let region = heap.growable(buffer)?;
-                heap.regions[region].extent = heap.regions[region].extent.max(len);
-            }
-            Ok::<_, Error>(lacking)
-        };
         // Another thread's failure or shrink can take pages away again, so look until all are there.
         let grow = || {
-            while let Some(first) = self.heap(lengthen)? {
+            while let Some(first) = self.heap(|heap| growable::lengthen(heap, group))? {
                 for &(buffer, len) in &group[first..] {
                     self.obtain(Target::Extend(buffer, len), Wait::Anything)?;
                 }
@@ -65,37 +60,23 @@ impl<P: Platform> Allocator<P> {
 
     /// Makes the buffer no longer than `len`, without waiting. The pages past it are reused only
     /// after the work queued so far, on its stream and on those recorded for it.
+    #[inline(never)]
     pub fn shrink(&self, buffer: GrowableId, len: u64) -> Result<()> {
-        self.with_room(Wait::NoHostWait, || {
-            self.work(|work| {
-                work.heap(|heap| {
-                    let region = heap.growable(buffer)?;
-                    let len = len.min(heap.regions[region].extent);
-                    heap.cut_back(region, len)?;
-                    heap.regions[region].extent = len;
-                    Ok(())
-                })
-            })
-        })
+        self.with_room(Wait::NoHostWait, || self.locked(|heap| growable::shrink(heap, buffer, len)))
     }
 
     /// [`record_stream`](Self::record_stream) for a buffer. It lasts until the buffer is freed.
+    #[inline(never)]
     pub fn record_growable_stream(&self, buffer: GrowableId, stream: StreamId) -> Result<()> {
-        self.heap(|heap| {
-            let (region, stream) = (heap.growable(buffer)?, heap.stream(stream)?);
-            heap.record_user(region, stream)
-        })
+        self.heap(|heap| growable::record_user(heap, buffer, stream))
     }
 
     /// Shrinks the buffer to nothing, and ends its id. Its addresses go when its pages have.
+    #[inline(never)]
     pub fn free_growable(&self, buffer: GrowableId) -> Result<()> {
-        self.work(|work| {
-            let region = work.heap(|heap| {
-                let region = heap.growable(buffer)?;
-                heap.end_growable(region);
-                Ok::<_, Error>(region)
-            })?;
-            let _ = work.unreserve_if_empty(region);
+        self.slow(|slow| {
+            let region = slow.heap(|heap| growable::free(heap, buffer))?;
+            let _ = release::unreserve_if_empty(slow, region);
             Ok(())
         })
     }

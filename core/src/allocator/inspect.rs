@@ -1,18 +1,21 @@
 //! Statistics, listings, history and the invariant checker.
 
 use super::Allocator;
+use crate::backing::guarded;
 use crate::config::Backing;
+use crate::heap::report;
 use crate::inspect::{Available, BlockInfo, Corruption, Event, PoolStats, Stats};
 use crate::platform::Platform;
-use crate::{Address, Config, PoolId, Result, StreamId};
+use crate::{Address, Config, PoolId, Result, StreamId, pages};
 
 impl<P: Platform> Allocator<P> {
     /// The settings in force. [`Backing::Auto`] has been resolved.
+    #[inline(never)]
     pub fn config(&self) -> Config {
-        self.peek(|heap| {
-            let mut config = heap.policy.config.clone();
+        self.unmerged(|heap| {
+            let mut config = heap.settings().config().clone();
             if config.backing == Backing::Auto {
-                config.backing = heap.policy.auto_backing();
+                config.backing = heap.settings().auto_backing();
             }
             config
         })
@@ -25,40 +28,50 @@ impl<P: Platform> Allocator<P> {
     /// assert_eq!(allocator.stats().requested_bytes.all.peak, 1000);
     /// # Ok::<(), Error>(())
     /// ```
+    #[inline(never)]
     pub fn stats(&self) -> Stats {
-        self.peek(|heap| heap.stats())
+        self.unmerged(report::stats)
     }
 
     /// Makes each peak the current value.
+    #[inline(never)]
     pub fn reset_peak_stats(&self) {
-        self.peek(|heap| heap.tally.reset_peaks());
+        self.unmerged(|heap| heap.stats_mut().reset_peaks());
     }
 
     /// Makes each total and count zero.
+    #[inline(never)]
     pub fn reset_accumulated_stats(&self) {
-        self.peek(|heap| heap.tally.reset_totals());
+        self.unmerged(|heap| heap.stats_mut().reset_totals());
     }
 
     /// One pool's statistics.
+    #[inline(never)]
     pub fn pool_stats(&self, pool: PoolId) -> Result<PoolStats> {
-        self.peek(|heap| Ok(heap.pool_stats(heap.pool(pool)?)))
+        self.unmerged(|heap| Ok(report::pool_stats(heap.view(), heap.pools().find(pool)?)))
     }
 
     /// What `stream` can get now, from the pool that it is routed to. O(free blocks).
+    #[inline(never)]
     pub fn available(&self, stream: StreamId) -> Result<Available> {
-        self.peek(|heap| heap.available(stream))
+        self.unmerged(|heap| report::available(heap, stream))
     }
 
     /// The block, in any state, that covers `address`. In guard mode: the block that it lies
     /// beside, even if that was freed, which names the culprit of a fault. O(blocks).
+    #[inline(never)]
     pub fn lookup(&self, address: Address) -> Option<BlockInfo> {
-        self.peek(|heap| heap.explain(address.0))
+        self.unmerged(|heap| {
+            let around =
+                || heap.arena().around(address.0).map(|it| report::describe(heap.view(), it));
+            guarded::explain(heap.view(), address.0).or_else(around)
+        })
     }
 
     /// Appends every block to `blocks`: region by region, each in address order. The fast lock is
     /// held meanwhile, so the collection must not call the allocator.
     pub fn blocks(&self, blocks: &mut impl Extend<BlockInfo>) {
-        self.peek(|heap| blocks.extend(heap.listing()));
+        self.unmerged(|heap| blocks.extend(report::listing(heap.view())));
     }
 
     /// Starts or stops recording into the ring of [`Capacity::history`](crate::Capacity::history)
@@ -72,32 +85,31 @@ impl<P: Platform> Allocator<P> {
     /// assert_eq!(events.last().map(|event| event.address), Some(block.address()));
     /// # Ok::<(), Error>(())
     /// ```
+    #[inline(never)]
     pub fn record_history(&self, on: bool) {
-        self.peek(|heap| {
-            heap.history.record(on);
-            heap.update_watch();
-        });
+        self.unmerged(|heap| heap.record_history(on));
     }
 
     /// Appends the recorded events, oldest first, to `events`, and the blocks as they are after the
     /// last of them to `blocks`. The fast lock is held meanwhile.
     pub fn history(&self, events: &mut impl Extend<Event>, blocks: &mut impl Extend<BlockInfo>) {
-        self.peek(|heap| {
-            events.extend(heap.history.events());
-            blocks.extend(heap.listing());
+        self.unmerged(|heap| {
+            events.extend(heap.stats().events());
+            blocks.extend(report::listing(heap.view()));
         });
     }
 
     /// Moves the recorded events, oldest first, to `events`. The fast lock is held meanwhile.
     pub fn drain_history(&self, events: &mut impl Extend<Event>) {
-        self.peek(|heap| {
-            events.extend(heap.history.events());
-            heap.history.clear();
+        self.unmerged(|heap| {
+            events.extend(heap.stats().events());
+            heap.stats_mut().clear_events();
         });
     }
 
-    /// Checks every invariant of the books and the page table. It is slow, and meant for tests.
+    /// Checks every invariant of the heap and the page table. It is slow, and meant for tests.
+    #[inline(never)]
     pub fn check(&self) -> Result<(), Corruption> {
-        self.work(|work| work.check())
+        self.slow(|slow| pages::check::check(slow))
     }
 }

@@ -1,4 +1,7 @@
 //! The front: one allocator for one device, behind two locks.
+//!
+//! All but the hit's methods are `#[inline(never)]`, so that a crate reuses the copy that its
+//! dependency has compiled for the same platform.
 
 /// Opens a method's example, with an `allocator` on the mock and a `stream`.
 macro_rules! example {
@@ -19,25 +22,27 @@ mod blocks;
 mod features;
 mod graphs;
 mod growable;
+mod guard;
 mod inspect;
-mod ladder;
 mod pause;
 mod pools;
 mod reclaim;
+mod retry;
 mod scopes;
 mod segments;
 mod share;
 mod streams;
+mod tables;
 mod waits;
 
 pub use pause::Contents;
 pub use scopes::{CaptureGuard, RouteGuard};
 
-use crate::books::{DeviceFacts, Heap, Kind, ZoneIx};
 use crate::hal::{self, Device, ErrorKind};
+use crate::heap::{DeviceFacts, Heap, Kind, View};
 use crate::platform::{Lock, Platform};
-use crate::work::{self, Books, Mappings, Work, Workshop, twice};
-use crate::{Address, Capacity, Config, Error, PoolOptions, Result};
+use crate::slow_path::{FastLock, FastState, HeapAccess, SlowPath, SlowState, twice};
+use crate::{Address, Capacity, Config, Result, backing, upkeep};
 
 /// A caching allocator for one device.
 ///
@@ -53,7 +58,7 @@ use crate::{Address, Capacity, Config, Error, PoolOptions, Result};
 ///
 /// It is `Sync` if its platform's locks are. With `&mut`, [`allocate_mut`](Self::allocate_mut) and
 /// [`free_mut`](Self::free_mut) skip the lock. Dropping it waits for the device and gives back all
-/// its memory, live blocks included. [`Error`] says what a failed call leaves behind.
+/// its memory, live blocks included. [`Error`](crate::Error) says what a failed call leaves behind.
 ///
 /// ```
 /// use pagequilt::platform::{Borrowed, Local};
@@ -70,8 +75,8 @@ use crate::{Address, Capacity, Config, Error, PoolOptions, Result};
 /// # Ok::<(), pagequilt::Error>(())
 /// ```
 pub struct Allocator<P: Platform> {
-    books: Books<P>,
-    shop: P::SlowLock<Workshop<P::Storage>>,
+    fast: FastLock<P>,
+    slow: P::SlowLock<SlowState<P::Storage>>,
     platform: P,
 }
 
@@ -84,25 +89,11 @@ impl<P: Platform> Allocator<P> {
         mut storage: P::Storage,
     ) -> Result<Self> {
         config.validate()?;
-        let device = platform.device();
-        let facts = DeviceFacts {
-            total_bytes: device.total_bytes(),
-            integrated: device.is_integrated(),
-            reserves_at: device.virtual_memory().is_some_and(|vm| vm.can_reserve_at()),
-            quirks: device.quirks(),
-            granularity: device.virtual_memory().map(|vm| vm.granularity()),
-        };
-        if let Some(odd) = facts.granularity.filter(|bytes| !bytes.is_power_of_two()) {
-            return Err(Error::BadAlignment(odd));
-        }
-        let mut heap = Heap::new(config, facts, capacity, &mut storage)?;
-        let options = PoolOptions::default().backing(config.backing);
-        let options = if config.shareable { options.shareable() } else { options };
-        heap.create_pool(device, &options, config.guard)?;
-        let mappings = Mappings::new(&mut storage, capacity.mappings)?;
-        let imports = work::Imports::new(&mut storage, capacity.imports)?;
-        let shop = Workshop { mappings, imports, service_stream: None, overrun: None };
-        Ok(Self { books: Lock::new(heap), shop: Lock::new(shop), platform })
+        let mut heap =
+            Heap::new(config, DeviceFacts::of(platform.device())?, capacity, &mut storage)?;
+        backing::pools::create_default(&mut heap, platform.device())?;
+        let slow = Lock::new(SlowState::new(&mut storage, capacity)?);
+        Ok(Self { fast: Lock::new(FastState::new(heap)), slow, platform })
     }
 
     /// The platform that it was created with.
@@ -115,52 +106,65 @@ impl<P: Platform> Allocator<P> {
         self.platform.device()
     }
 
-    fn work<R>(&self, action: impl FnOnce(&mut Work<'_, P>) -> R) -> R {
-        self.shop.with(|shop| action(&mut Work { device: self.device(), books: &self.books, shop }))
+    fn access(&self) -> HeapAccess<'_, P> {
+        HeapAccess { platform: &self.platform, lock: &self.fast }
+    }
+
+    fn slow<R>(&self, action: impl FnOnce(&mut SlowPath<'_, P>) -> R) -> R {
+        self.slow.with(|state| action(&mut SlowPath { access: self.access(), state }))
     }
 
     /// Skips the work if a miss is under way: it is for calls that must not wait.
-    fn try_work<R>(&self, action: impl FnOnce(&mut Work<'_, P>) -> R) -> Option<R> {
-        let (device, books) = (self.device(), &self.books);
-        self.shop.try_with(|shop| action(&mut Work { device, books, shop }))
+    fn try_slow<R>(&self, action: impl FnOnce(&mut SlowPath<'_, P>) -> R) -> Option<R> {
+        self.slow.try_with(|state| action(&mut SlowPath { access: self.access(), state }))
     }
 
     fn heap<R>(&self, action: impl FnOnce(&mut Heap<P::Storage>) -> R) -> R {
-        work::look::<P, R>(&self.books, action)
+        self.access().heap(action)
     }
 
-    /// For calls that only read: merging recent frees would change where the next block goes.
-    fn peek<R>(&self, action: impl FnOnce(&mut Heap<P::Storage>) -> R) -> R {
-        self.books.with(action)
+    fn view<R>(&self, question: impl FnOnce(View<'_, P::Storage>) -> R) -> R {
+        self.access().view(question)
     }
 
-    fn heed<T>(&self, answer: hal::Result<T>) -> Result<T> {
-        work::heed::<P, T>(&self.books, answer)
+    /// Under both locks, for a change that no miss may be in the middle of.
+    fn locked<R>(&self, action: impl FnOnce(&mut Heap<P::Storage>) -> R) -> R {
+        self.slow(|slow| slow.heap(action))
+    }
+
+    /// For hits, frees and reports. Merging quick blocks would change where the next block goes.
+    #[inline(always)]
+    fn unmerged<R>(&self, action: impl FnOnce(&mut Heap<P::Storage>) -> R) -> R {
+        self.fast.with(|state| action(&mut state.heap))
+    }
+
+    fn checked<T>(&self, answer: hal::Result<T>) -> Result<T> {
+        self.access().checked(answer)
     }
 }
 
 impl<P: Platform> Drop for Allocator<P> {
+    #[inline(never)]
     fn drop(&mut self) {
-        let holds_memory = self.heap(|heap| heap.blocks.in_use() > 0 || heap.tally.reserved() > 0)
-            || !self.work(|work| work.shop.imports.is_empty());
+        let holds_memory = self
+            .view(|view| view.arena().slots_in_use() > 0 || view.stats().reserved() > 0)
+            || !self.slow(|slow| slow.state.imports.is_empty());
         let quiet = twice(|| match self.device().streams().synchronize_device() {
             Err(error) if error.kind() != ErrorKind::DeviceLost => Err(error.into()),
             _ => Ok(()),
         });
         // If work may still be running, leaking is safer than unmapping under it.
         if quiet.is_ok() || !holds_memory {
-            self.work(|work| work.tear_down());
-            for region in self.heap(|heap| heap.regions.indices()) {
-                let (slot, pool) = self.heap(|heap| {
-                    let slot = heap.regions[region];
-                    (slot, heap.pools[heap.zones[slot.zone].pool])
-                });
-                if slot.zone != ZoneIx::NIL && pool.kind == Kind::Custom {
-                    self.platform.free_custom(pool.key, Address(slot.base), slot.bytes);
+            self.slow(upkeep::tear_down);
+            for region in self.view(|view| view.pools().region_slots()) {
+                let (slot, pool) =
+                    self.view(|view| (view[region], *view.pools().pool_of(view[region].zone())));
+                if pool.kind() == Kind::Custom {
+                    self.platform.free_custom(pool.key(), Address(slot.base()), slot.bytes());
                 }
             }
         }
-        self.work(|work| work.release_streams());
+        self.slow(upkeep::release_streams);
     }
 }
 

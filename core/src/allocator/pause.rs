@@ -1,11 +1,19 @@
 //! Pausing and resuming a pool.
 
 use super::Allocator;
-use crate::books::{Kind, Phase, PoolIx, Scope, StreamIx};
+use super::segments::ALL_SEGMENTS;
 use crate::hal::{Device, StreamHandle};
-use crate::platform::{Lock, Platform};
-use crate::work::{Saves, is_out_of_memory, twice};
-use crate::{Error, Feature, PoolId, Result};
+use crate::heap::out_of_memory::{Refusal, refuse};
+use crate::heap::{self, Phase, PoolIx, StreamIx};
+use crate::pages::pause::{self, Saves};
+use crate::pages::release::{self, OldMappings};
+use crate::platform::Platform;
+use crate::policy::{Amount, Scope};
+use crate::slow_path::{is_out_of_memory, twice};
+use crate::{Error, Feature, PoolId, Result, fences};
+
+/// The limit may be in the way of one try to resume, and a full device of the next.
+const REFILLS: u32 = 3;
 
 /// What a pause does with a pool's contents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,62 +42,64 @@ impl<P: Platform> Allocator<P> {
     /// allocator.free(weights)?;
     /// # Ok::<(), Error>(())
     /// ```
+    #[inline(never)]
     pub fn pause(&self, pool: PoolId, contents: Contents) -> Result<()> {
         self.change(pool, |pool, was| {
             if was == Phase::Active {
                 self.synchronize_device()?;
-                self.work(|work| work.heap(|heap| heap.abandon_unused_pages(pool)));
+                self.locked(|heap| heap::pause::detach_unused_pages(heap, pool));
                 if contents == Contents::Save {
                     self.reserve_host_buffer(pool)?;
                     self.save(pool)?;
                 }
-                self.books.with(|heap| heap.pools[pool].saved = contents == Contents::Save);
+                self.unmerged(|heap| heap.pools_mut().set_saved(pool, contents == Contents::Save));
             } else {
                 self.idle_copier(pool)?;
             }
-            self.work(|work| work.empty_pool(pool).and(work.release_leftovers()))
+            self.slow(|slow| pause::empty_pool(slow, pool).and(release::release_leftovers(slow)))
         })
     }
 
     /// Puts pages behind a paused pool's addresses again, releasing other pools' idle memory if it
     /// must. All or nothing: after a failure the pool is still paused, with its saved contents.
+    #[inline(never)]
     pub fn resume(&self, pool: PoolId) -> Result<()> {
         self.change(pool, |pool, was| {
             if was == Phase::Active {
                 return Ok(());
             }
             self.refill(pool)?;
-            self.work(|work| {
-                work.heap(|heap| {
-                    heap.abandon_unused_pages(pool);
-                    heap.pools[pool].emptied = false;
+            self.slow(|slow| {
+                slow.heap(|heap| {
+                    heap::pause::detach_unused_pages(heap, pool);
+                    heap.pools_mut().set_emptied(pool, false);
                 });
-                let _ = work.sweep();
+                let _ = release::sweep(slow, OldMappings::Unmap);
             });
             Ok(())
         })
     }
 
     fn change(&self, pool: PoolId, change: impl FnOnce(PoolIx, Phase) -> Result<()>) -> Result<()> {
-        let (pool, was) = self.work(|work| {
-            let pool = work.heap(|heap| heap.pool(pool))?;
-            work.begin_change(pool).map(|was| (pool, was))
+        let (pool, was) = self.slow(|slow| {
+            let pool = slow.view(|view| view.pools().find(pool))?;
+            if fences::any_capture(slow, StreamIx::NIL)? {
+                return Err(Error::Capturing);
+            }
+            slow.heap(|heap| heap::pause::begin_change(heap, pool)).map(|was| (pool, was))
         })?;
         let outcome = change(pool, was);
-        self.work(|work| work.end_change(pool));
+        self.locked(|heap| heap::pause::end_change(heap, pool));
         outcome
     }
 
     fn reserve_host_buffer(&self, pool: PoolIx) -> Result<()> {
         let host = self.device().host_memory().ok_or(Error::Unsupported(Feature::HostMemory))?;
-        let slot = self.books.with(|heap| heap.pools[pool]);
-        if slot.host_bytes < slot.backed {
-            self.work(|work| work.free_host_buffer(pool))?;
-            let buffer = self.heed(host.allocate_host(slot.backed))?;
-            self.books.with(|heap| {
-                let pool = &mut heap.pools[pool];
-                (pool.host_buffer, pool.host_bytes) = (buffer.0, slot.backed);
-            });
+        let slot = self.unmerged(|heap| heap[pool]);
+        if slot.host_bytes() < slot.backed() {
+            self.slow(|slow| pause::free_host_buffer(slow, pool))?;
+            let buffer = self.checked(host.allocate_host(slot.backed()))?;
+            self.unmerged(|heap| heap.pools_mut().set_host_buffer(pool, buffer, slot.backed()));
         }
         Ok(())
     }
@@ -97,12 +107,12 @@ impl<P: Platform> Allocator<P> {
     /// Copies the pool to its host buffer, and gives up all but the last chunk's pages meanwhile.
     fn save(&self, pool: PoolIx) -> Result<()> {
         let (streams, mut saves) = (self.device().streams(), Saves::new());
-        let stream = self.work(|work| work.service_stream())?;
-        let queued = self.work(|work| work.queue_saves(pool, stream, &mut saves));
+        let stream = self.slow(|slow| slow.service_stream())?;
+        let queued = self.slow(|slow| pause::queue_saves(slow, pool, stream, &mut saves));
         for (chunk, fence) in saves {
             // A failed wait only ends the overlap: the wait for the stream covers this chunk too.
-            if queued.is_ok() && self.heed(streams.wait_on_host(fence)).is_ok() {
-                self.work(|work| work.empty_saved_chunk(pool, &chunk));
+            if queued.is_ok() && self.checked(streams.wait_on_host(fence)).is_ok() {
+                self.slow(|slow| pause::empty_saved_chunk(slow, pool, &chunk));
             }
             streams.release_fence(fence);
         }
@@ -111,29 +121,28 @@ impl<P: Platform> Allocator<P> {
 
     /// Some copies may be queued even after a failure, and nothing may be unmapped under them.
     fn wait_for_copies(&self, stream: StreamHandle) -> Result<()> {
-        twice(|| self.heed(self.device().streams().synchronize_stream(stream)))
+        twice(|| self.checked(self.device().streams().synchronize_stream(stream)))
     }
 
     /// The stream for a paused pool's contents, if it has any, with no copy of a failed call left.
     fn idle_copier(&self, pool: PoolIx) -> Result<Option<StreamHandle>> {
-        if !self.books.with(|heap| heap.pools[pool].saved) {
+        if !self.unmerged(|heap| heap[pool].saved()) {
             return Ok(None);
         }
-        let stream = self.work(|work| work.service_stream())?;
+        let stream = self.slow(|slow| slow.service_stream())?;
         self.wait_for_copies(stream).map(|()| Some(stream))
     }
 
     fn refill(&self, pool: PoolIx) -> Result<()> {
         let (restore, mut device_full, mut bytes) = (self.idle_copier(pool)?, false, 0);
-        // The limit may be in the way of one try, and a full device of the next.
-        for last in [false, false, true] {
-            let refill = self.work(|work| work.refill_pool(pool, restore));
+        for nth in 1..=REFILLS {
+            let refill = self.slow(|slow| pause::refill_pool(slow, pool, restore));
             let refilled = refill.short;
             bytes = refill.bytes;
             if let Some(stream) = restore {
                 self.wait_for_copies(stream)?;
                 if refilled.is_err() {
-                    let _ = self.work(|work| work.empty_pool(pool));
+                    let _ = self.slow(|slow| pause::empty_pool(slow, pool));
                 }
             }
             let short = match refilled {
@@ -145,12 +154,13 @@ impl<P: Platform> Allocator<P> {
                 }
                 Err(error) => return Err(error),
             };
-            if !last {
+            if nth < REFILLS {
                 self.wait_for_all()?;
-                self.drain(&[Kind::Plain, Kind::Custom, Kind::Arena])?;
-                self.release(Scope::All, short, false)?;
+                self.drain(ALL_SEGMENTS)?;
+                self.release(Scope::All, Amount::AtLeast(short))?;
             }
         }
-        Err(self.books.with(|heap| heap.out_of_memory(bytes, StreamIx::NIL, pool, device_full)))
+        let refusal = Refusal { requested: bytes, stream: StreamIx::NIL, pool, device_full };
+        Err(self.unmerged(|heap| refuse(heap, refusal)))
     }
 }

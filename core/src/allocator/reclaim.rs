@@ -1,24 +1,28 @@
 //! Deferred work, trimming and limits.
 
 use super::Allocator;
-use crate::books::{Handover, Kind, Phase, Scope, StreamIx};
+use super::segments::ALL_SEGMENTS;
+use crate::backing::{self, ordered};
 use crate::config::Limit;
+use crate::heap::{Handover, Heap, Kind, Phase, StreamIx, idle};
+use crate::miss::Target;
+use crate::pages::{pause, release};
 use crate::platform::Platform;
-use crate::work::Target;
-use crate::{Error, Result, Wait};
+use crate::policy::{Amount, Notice, Scope};
+use crate::{Result, Wait, upkeep};
 
 impl<P: Platform> Allocator<P> {
     /// Does the work that misses would otherwise do: fences streams, makes what they have finished
     /// with available to all, unmaps old addresses and drains released pools. It does not wait for
     /// queued work, so a background thread can call it often.
+    #[inline(never)]
     pub fn poll(&self) -> Result<()> {
         self.heap(|heap| heap.usable())?;
-        self.work(|work| work.poll())?;
+        self.slow(upkeep::poll)?;
         // A plain segment's free may wait for the device, so only pages go here.
-        if let excess @ 1.. = self.heap(|heap| heap.excess_over_limit())
-            && self.heap(|heap| heap.unmaps_freely())
-        {
-            self.work(|work| work.release_pages(Scope::All, excess, false));
+        let excess = self.heap(Heap::excess_over_limit);
+        if excess > 0 && self.view(|view| view.settings().unmaps_freely()) {
+            self.slow(|slow| release::release_idle(slow, Scope::All, Amount::AtLeast(excess)));
         }
         self.drain(&[Kind::Custom, Kind::Arena])
     }
@@ -32,37 +36,40 @@ impl<P: Platform> Allocator<P> {
     /// assert_eq!(allocator.trim()?, 64 * MIB);
     /// # Ok::<(), Error>(())
     /// ```
+    #[inline(never)]
     pub fn trim(&self) -> Result<u64> {
-        let before = self.heap(|heap| heap.usable().map(|()| heap.tally.reserved()))?;
-        self.work(|work| work.return_blocks(StreamIx::NIL))?;
+        let before = self.heap(|heap| heap.usable().map(|()| heap.stats().reserved()))?;
+        self.slow(|slow| backing::return_blocks(slow, StreamIx::NIL))?;
         // As with PyTorch's, a trim that has nothing to give back does not wait for the device.
-        if self.heap(|heap| !heap.awaits_all_streams() || heap.has_memory_to_trim()) {
+        if self.view(|view| !view.timeline().awaits_all_streams() || idle::has_memory_to_trim(view))
+        {
             self.wait_for_all()?;
         }
-        self.drain(&[Kind::Plain, Kind::Custom, Kind::Arena])?;
-        let spare = self.heap(|heap| heap.above_floor());
-        self.release(Scope::All, spare, true)?;
-        self.work(|work| {
-            for pool in work.heap(|heap| heap.pools.indices()) {
-                if work.heap(|heap| heap.pools[pool].phase == Phase::Active) {
-                    work.free_host_buffer(pool)?;
+        self.drain(ALL_SEGMENTS)?;
+        self.release(Scope::All, Amount::AtMost(self.view(|view| view.above_floor())))?;
+        self.slow(|slow| {
+            for pool in slow.view(|view| view.pools().indices()) {
+                if slow.view(|view| view[pool].phase() == Phase::Active) {
+                    pause::free_host_buffer(slow, pool)?;
                 }
             }
-            work.release_leftovers()
+            release::release_leftovers(slow)
         })?;
-        Ok(self.heap(|heap| {
-            heap.tally.live.expect_use(heap.tally.live.highest_use().min(heap.policy.floor));
-            heap.tally.highest_demand = 0;
-            before.saturating_sub(heap.tally.reserved())
+        Ok(self.access().decide(|heap, policy| {
+            let peak = heap.stats().peak_in_use().min(heap.settings().floor());
+            heap.stats_mut().set_peak_in_use(peak);
+            policy.notice(Notice::Trimmed);
+            before.saturating_sub(heap.stats().reserved())
         }))
     }
 
     /// Waits for the whole device, and makes all free memory available to every stream.
+    #[inline(never)]
     pub fn synchronize(&self) -> Result<()> {
         self.heap(|heap| heap.usable())?;
         self.synchronize_device()?;
-        self.work(|work| work.catch_up(StreamIx::NIL, Handover::Full))?;
-        self.drain(&[Kind::Plain, Kind::Custom, Kind::Arena])?;
+        self.slow(|slow| upkeep::catch_up(slow, StreamIx::NIL, Handover::Full))?;
+        self.drain(ALL_SEGMENTS)?;
         self.return_excess()
     }
 
@@ -74,9 +81,10 @@ impl<P: Platform> Allocator<P> {
     /// let block = allocator.allocate_with(Request::new(8 * MIB, stream).waiting(Wait::CachedOnly))?;
     /// # Ok::<(), Error>(())
     /// ```
+    #[inline(never)]
     pub fn prewarm(&self, bytes: u64) -> Result<()> {
         self.obtain(Target::Prewarm(bytes), Wait::Anything)?;
-        self.work(|work| work.return_blocks(StreamIx::NIL))
+        self.slow(|slow| backing::return_blocks(slow, StreamIx::NIL))
     }
 
     /// Applies `key:value,…` on top of the settings that the allocator was opened with, so an empty
@@ -91,50 +99,45 @@ impl<P: Platform> Allocator<P> {
     /// assert_eq!(allocator.config().slack, 0.05);
     /// # Ok::<(), Error>(())
     /// ```
+    #[inline(never)]
     pub fn reconfigure(&self, settings: &str) -> Result<()> {
-        self.work(|work| work.heap(|heap| heap.reconfigure(settings)))
+        self.locked(|heap| heap.reconfigure(settings))
     }
 
     /// Sets how much [`trim`](Self::trim) leaves reserved.
+    #[inline(never)]
     pub fn set_floor(&self, bytes: u64) {
-        self.heap(|heap| heap.policy.floor = bytes);
+        self.heap(|heap| heap.set_floor(bytes));
     }
 
     /// Changes the limit, and releases idle memory above it. Live blocks above it stay, but no
     /// request takes them further past it, and the rest goes back as it becomes idle.
+    #[inline(never)]
     pub fn set_limit(&self, limit: Limit) -> Result<()> {
-        self.work(|work| {
-            work.heap(|heap| {
-                let mut config = heap.policy.config.clone();
-                config.limit = limit;
-                config.validate()?;
-                heap.policy.set_limit(limit);
-                heap.over_limit = true;
-                heap.forget_routes();
-                Ok::<_, Error>(())
-            })
-        })?;
+        self.locked(|heap| heap.set_limit(limit))?;
         self.return_excess()
     }
 
+    /// Gives back what is idle above a limit that was lowered.
     pub(super) fn return_excess(&self) -> Result<()> {
-        if self.heap(|heap| heap.excess_over_limit()) > 0 {
-            self.work(|work| work.poll())?;
-            self.release(Scope::All, self.heap(|heap| heap.excess_over_limit()), false)?;
+        if self.heap(Heap::excess_over_limit) > 0 {
+            self.slow(upkeep::poll)?;
+            self.release(Scope::All, Amount::AtLeast(self.heap(Heap::excess_over_limit)))?;
         }
         Ok(())
     }
 
-    /// Gives back about `bytes` of finished, idle memory, of any backing. Returns how much of that
-    /// was in segments.
-    pub(super) fn release(&self, scope: Scope, bytes: u64, at_most: bool) -> Result<u64> {
-        let left = self.work(|work| {
-            let left = bytes - work.release_pages(scope, bytes, at_most);
-            if left > 0 && at_most && work.heap(|heap| heap.tally.ordered_reserved > 0) {
-                work.settle_service_stream()?;
+    /// Gives back finished, idle memory, of any backing. Returns how much of it was in segments.
+    pub(super) fn release(&self, scope: Scope, amount: Amount) -> Result<u64> {
+        let left = self.slow(|slow| {
+            let left = amount.less(release::release_idle(slow, scope, amount));
+            if matches!(left, Amount::AtMost(1..))
+                && slow.view(|view| view.stats().in_driver_pool() > 0)
+            {
+                ordered::settle_service_stream(slow)?;
             }
-            work.trim_ordered_pool(left).map(|trimmed| left.saturating_sub(trimmed))
+            ordered::trim(slow, left.bytes()).map(|trimmed| left.less(trimmed))
         })?;
-        self.return_segments(scope, left, at_most)
+        self.return_segments(scope, left)
     }
 }

@@ -2,6 +2,8 @@
 
 use super::Allocator;
 use crate::hal::{Device, OsHandle};
+use crate::heap::leases;
+use crate::pages::{imports, peers};
 use crate::platform::Platform;
 use crate::share::{Exported, ExportedPage, ImportId, ImportStatus, Layout, LeaseId};
 use crate::{Address, Block, Error, PoolId, Result, StreamId};
@@ -11,20 +13,23 @@ impl<P: Platform> Allocator<P> {
     /// that are created for it or move to it later. All or nothing.
     ///
     /// The allocator cannot see that device's streams, so [lease](Self::lease) what they use.
+    #[inline(never)]
     pub fn grant_peer_access(&self, pool: PoolId, ordinal: u8) -> Result<()> {
-        self.work(|work| work.grant_peer_access(pool, ordinal))
+        self.slow(|slow| peers::grant_access(slow, pool, ordinal))
     }
 
     /// Keeps a block's memory in place for work that the allocator cannot see. If the block is
     /// freed, it is pending until all its leases have ended. Its pool cannot be paused meanwhile.
+    #[inline(never)]
     pub fn lease(&self, block: &Block) -> Result<LeaseId> {
-        self.heap(|heap| heap.add_lease(heap.block_or_error(block)?))
+        self.heap(|heap| leases::add(heap, heap.block_or_error(block)?))
     }
 
     /// Ends a lease, once the work that it stood for has ended. For an export, that is when every
     /// importer has released the block or died.
+    #[inline(never)]
     pub fn end_lease(&self, lease: LeaseId) -> Result<()> {
-        self.heap(|heap| heap.end_lease(lease))
+        self.heap(|heap| leases::end(heap, lease))
     }
 
     /// Leases a block of a [shareable](crate::PoolOptions::shareable) pool, and says where it lies.
@@ -39,19 +44,21 @@ impl<P: Platform> Allocator<P> {
     /// allocator.end_lease(exported.lease)?;
     /// # Ok::<(), Error>(())
     /// ```
+    #[inline(never)]
     pub fn export(&self, block: &Block) -> Result<Exported> {
-        self.heap(|heap| heap.export(heap.block_or_error(block)?))
+        self.heap(|heap| leases::export(heap, heap.block_or_error(block)?))
     }
 
     /// Exports every block that is live in a pool now, growable buffers aside, and appends them to
     /// `exports`. All or nothing. The fast lock is held meanwhile.
     pub fn export_pool(&self, pool: PoolId, exports: &mut impl Extend<Exported>) -> Result<()> {
-        self.heap(|heap| heap.export_pool(heap.pool(pool)?, exports))
+        self.heap(|heap| leases::export_pool(heap, heap.pools().find(pool)?, exports))
     }
 
     /// Opens a descriptor, which the caller closes, for one of an export's [pages](Layout::pages).
+    #[inline(never)]
     pub fn export_page(&self, lease: LeaseId, page: u64) -> Result<OsHandle> {
-        self.work(|work| work.export_page(lease, page))
+        self.slow(|slow| peers::export_leased_page(slow, lease, page))
     }
 
     /// Opens a descriptor, which the caller closes, for the page under a byte of a live block, in
@@ -59,52 +66,58 @@ impl<P: Platform> Allocator<P> {
     ///
     /// Nothing is leased: the page stays in place for as long as the caller keeps the block live.
     /// Whoever maps it can reach the other blocks in it too.
+    #[inline(never)]
     pub fn export_page_at(&self, address: Address) -> Result<ExportedPage> {
-        self.work(|work| work.export_page_at(address))
+        self.slow(|slow| peers::export_page_at(slow, address))
     }
 
     /// Takes addresses for another process's block. `exporter` is any number that names that
     /// process and no other. Imported memory counts towards neither statistics nor the limit.
+    #[inline(never)]
     pub fn begin_import(&self, exporter: u64, layout: &Layout) -> Result<ImportId> {
-        self.work(|work| work.begin_import(exporter, layout))
+        self.slow(|slow| imports::begin(slow, exporter, layout))
     }
 
     /// The next page that an import needs, or else its addresses. It needs no page that another
     /// import has mapped.
+    #[inline(never)]
     pub fn import_status(&self, import: ImportId) -> Result<ImportStatus> {
-        self.work(|work| work.import_status(import))
+        self.slow(|slow| imports::status(slow, import))
     }
 
     /// Maps the page that an import [needs](ImportStatus::Needs), unless another has done so since.
     /// The caller may close the descriptor afterwards. After an error the page is still needed; if
     /// the error stays, release the import and begin another.
+    #[inline(never)]
     pub fn import_page(&self, import: ImportId, page: u64, descriptor: OsHandle) -> Result<()> {
-        self.work(|work| work.import_page(import, page, descriptor))
+        self.slow(|slow| imports::import_page(slow, import, page, descriptor))
     }
 
     /// Waits for the device, ends an import, and unmaps the pages that no other import uses. Then
     /// the exporter may end its lease. After an error, as during a capture, the import still stands.
+    #[inline(never)]
     pub fn release_import(&self, import: ImportId) -> Result<()> {
         self.end_import(import, || self.synchronize_device())
     }
 
     /// [`release_import`](Self::release_import), waiting only for the streams that used it.
+    #[inline(never)]
     pub fn release_import_after(&self, import: ImportId, users: &[StreamId]) -> Result<()> {
         self.end_import(import, || {
             users.iter().try_for_each(|&stream| {
                 let (streams, handle) = (self.device().streams(), self.stream_handle(stream)?);
-                if self.heed(streams.is_capturing(handle))? {
+                if self.checked(streams.is_capturing(handle))? {
                     return Err(Error::Capturing);
                 }
-                self.heed(streams.synchronize_stream(handle))
+                self.checked(streams.synchronize_stream(handle))
             })
         })
     }
 
     fn end_import(&self, import: ImportId, wait: impl FnOnce() -> Result<()>) -> Result<()> {
-        let ready = self.work(|work| work.import_is_ready(import))?;
+        let ready = self.slow(|slow| imports::is_ready(slow, import))?;
         match if ready { wait() } else { Ok(()) } {
-            Ok(()) | Err(Error::DeviceLost) => self.work(|work| work.end_import(import)),
+            Ok(()) | Err(Error::DeviceLost) => self.slow(|slow| imports::end(slow, import)),
             Err(error) => Err(error),
         }
     }

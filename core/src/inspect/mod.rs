@@ -101,3 +101,9 @@ impl core::fmt::Display for Corruption {
 }
 
 impl core::error::Error for Corruption {}
+
+pub(crate) type Checked = Result<(), Corruption>;
+
+pub(crate) fn ensure(holds: bool, invariant: &'static str) -> Checked {
+    if holds { Ok(()) } else { Err(Corruption(invariant)) }
+}

@@ -57,7 +57,7 @@ impl Relax for Spin {
     }
 }
 
-/// A spin lock with exponential back-off, which lets a busy holder keep the books in its cache.
+/// A spin lock with exponential back-off, which lets a busy holder keep the data in its cache.
 #[derive(Debug)]
 pub struct SpinLock<T, R = Spin>(SpinMutex<T>, PhantomData<fn() -> R>);
 

@@ -20,7 +20,7 @@ pub trait Platform: Sized {
     type Device: Device;
     /// Where the tables live.
     type Storage: Storage;
-    /// Guards the books. Every hit takes it, and no driver call is made under it.
+    /// Guards the bookkeeping. Every hit takes it, and no driver call is made under it.
     type FastLock<T>: Lock<T>;
     /// Lets one miss at a time call the driver. Taken before the fast lock.
     type SlowLock<T>: Lock<T>;
@@ -31,6 +31,12 @@ pub trait Platform: Sized {
     /// Called in a loop, with no lock held, while another thread's driver call is awaited.
     fn relax(&self) {
         core::hint::spin_loop();
+    }
+
+    /// Replaces the allocator's policy, for tests. This is not a stable interface.
+    #[doc(hidden)]
+    fn policy(&self) -> Option<&dyn crate::policy::Policy<Self::Storage>> {
+        None
     }
 
     /// The reclaim hook: the last resort before a request for `bytes` fails. It may free blocks,

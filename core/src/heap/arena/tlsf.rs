@@ -1,0 +1,296 @@
+//! Two-level segregated fit: a free list keeps its blocks in bins by size, 32 an octave and each
+//! last in, first out, and two levels of bitmaps find an occupied bin in O(1).
+
+use super::{Arena, State};
+use crate::Result;
+use crate::capacity::MAX_BYTES;
+use crate::heap::index::{BlockIx, ListIx, StreamIx, ZoneIx};
+use crate::platform::Storage;
+use crate::table::{entry, getters};
+use bytemuck::{Pod, Zeroable};
+use core::iter::successors;
+
+const WORDS: usize = bin_of(MAX_BYTES) / 64 + 1;
+
+/// Sizes are multiples of 16. Below 1 KiB each has a bin; above, the top six bits choose one.
+#[inline(always)]
+pub(super) const fn bin_of(size: u64) -> usize {
+    let units = size >> 4;
+    let shift = (units | 32).ilog2() - 5;
+    ((shift as usize) << 5) + (units >> shift) as usize
+}
+
+/// How many bins a list needs for blocks of up to `largest`.
+pub(crate) const fn bins_up_to(largest: u64) -> usize {
+    bin_of(largest) + 1
+}
+
+/// The free blocks of one zone and one owner, or a zone's holes.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct FreeList {
+    /// Bytes in the live blocks that come back here.
+    pub(super) live_bytes: u64,
+    /// Freed blocks up to this size go on a quick list first.
+    pub(super) quick_limit: u64,
+    pub(super) live_blocks: u32,
+    /// `NIL` on a shared list, and once the owner has retired and drained.
+    owner: StreamIx,
+    /// `NIL` while the slot is vacant.
+    zone: ZoneIx,
+    /// The zone's list that any stream may take from.
+    shared: ListIx,
+    /// Where its bins start in the table of heads.
+    first_head: u32,
+    /// Which words of `occupied` are not zero.
+    summary: u32,
+    occupied: [u64; WORDS],
+    /// No block here has an earlier epoch.
+    pub(super) oldest_epoch: u64,
+    /// Pending and returning blocks that name this list.
+    pub(super) pending_blocks: u32,
+    /// The zone's next list of free blocks.
+    next: ListIx,
+}
+
+entry!(FreeList, ListIx, FreeLists, next);
+
+impl FreeList {
+    getters!(live_bytes: u64, live_blocks: u32, oldest_epoch: u64);
+    getters!(owner: StreamIx, zone: ZoneIx, shared: ListIx);
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.summary == 0
+    }
+
+    /// Whether only stale blocks can still name it.
+    pub(crate) fn is_unused(&self) -> bool {
+        self.is_empty() && self.live_blocks + self.pending_blocks == 0
+    }
+
+    pub(super) fn is_occupied(&self, bin: usize) -> bool {
+        self.occupied[bin / 64] >> (bin % 64) & 1 == 1
+    }
+
+    /// The first occupied bin from `bin` upwards.
+    #[inline(always)]
+    fn bin_from(&self, bin: usize) -> Option<usize> {
+        let here = self.occupied.get(bin / 64)? >> (bin % 64);
+        if here != 0 {
+            return Some(bin + here.trailing_zeros() as usize);
+        }
+        let word = (self.summary & (!1 << (bin / 64))).trailing_zeros() as usize;
+        Some(word * 64 + self.occupied.get(word)?.trailing_zeros() as usize)
+    }
+
+    /// The last occupied bin before `bin`.
+    fn bin_before(&self, bin: usize) -> Option<usize> {
+        (0..WORDS.min(bin / 64 + 1)).rev().find_map(|word| {
+            let mask = if word == bin / 64 { (1 << (bin % 64)) - 1 } else { u64::MAX };
+            Some(word * 64 + (self.occupied[word] & mask).checked_ilog2()? as usize)
+        })
+    }
+}
+
+/// Making and removing lists.
+impl<S: Storage> Arena<S> {
+    /// Every list that has been used, vacant ones too.
+    pub(crate) fn lists(&self) -> impl Iterator<Item = ListIx> + use<S> {
+        self.lists.indices()
+    }
+
+    /// A zone's lists of free blocks, from its shared one.
+    pub(crate) fn lists_from(&self, shared: ListIx) -> impl Iterator<Item = ListIx> {
+        successors(shared.some(), |&list| self[list].next.some())
+    }
+
+    pub(crate) fn need_lists(&self, count: u32) -> Result<()> {
+        self.lists.need(count)
+    }
+
+    /// Adds a list to a zone; with no `shared` list yet, it becomes that. An owner's is chained to
+    /// the shared one. Takes a slot that the caller has checked for.
+    pub(in crate::heap) fn add_list(
+        &mut self,
+        zone: ZoneIx,
+        shared: ListIx,
+        owner: StreamIx,
+        quick_limit: u64,
+    ) -> ListIx {
+        let list = self.lists.take();
+        self.lists[list] = FreeList {
+            zone,
+            owner,
+            quick_limit,
+            shared: shared.some().unwrap_or(list),
+            first_head: (list.0 - 1) * self.bins,
+            ..Zeroable::zeroed()
+        };
+        if owner != StreamIx::NIL {
+            self.lists[list].next = core::mem::replace(&mut self.lists[shared].next, list);
+        }
+        list
+    }
+
+    pub(in crate::heap) fn remove_list(&mut self, list: ListIx) {
+        debug_assert!(self[list].is_unused());
+        let FreeList { shared, next, .. } = self[list];
+        let previous = self.lists_from(shared).find(|&other| self[other].next == list);
+        if let Some(previous) = previous {
+            self.lists[previous].next = next;
+        }
+        self.lists.remove(list);
+    }
+
+    /// Removes a zone's shared list, and those that are chained to it.
+    pub(in crate::heap) fn remove_lists_from(&mut self, shared: ListIx) {
+        let mut next = shared;
+        while let Some(list) = next.some() {
+            next = self[list].next;
+            self.lists.remove(list);
+        }
+    }
+
+    pub(in crate::heap) fn disown_lists_of(&mut self, owner: StreamIx) {
+        for list in self.lists() {
+            if self[list].owner == owner {
+                self.lists[list].owner = StreamIx::NIL;
+            }
+        }
+    }
+
+    pub(in crate::heap) fn set_quick_limit(&mut self, list: ListIx, size: u64) {
+        self.lists[list].quick_limit = size;
+    }
+
+    pub(in crate::heap) fn set_oldest_epoch(&mut self, list: ListIx, epoch: u64) {
+        self.lists[list].oldest_epoch = epoch;
+    }
+}
+
+/// The blocks on them.
+impl<S: Storage> Arena<S> {
+    #[inline(always)]
+    pub(super) fn head(&self, list: ListIx, bin: usize) -> BlockIx {
+        self.heads[self[list].first_head as usize + bin]
+    }
+
+    /// A block of at least `size`, and its bin. The head of the request's own bin is tried first:
+    /// rounding up to the next bin would miss exact fits, which repeating jobs live on.
+    #[inline(always)]
+    pub(crate) fn find(&self, list: ListIx, size: u64) -> Option<(BlockIx, usize)> {
+        let bin = self[list].bin_from(bin_of(size))?;
+        let block = self.head(list, bin);
+        if self[block].size >= size {
+            return Some((block, bin));
+        }
+        let bin = self[list].bin_from(bin + 1)?;
+        Some((self.head(list, bin), bin))
+    }
+
+    /// [Finds](Self::find) a block, and takes it off the list.
+    #[inline(always)]
+    pub(in crate::heap) fn take_fit(&mut self, list: ListIx, size: u64) -> Option<BlockIx> {
+        let (block, bin) = self.find(list, size)?;
+        let next = self[block].next;
+        self.blocks[next].previous = BlockIx::NIL;
+        self.set_head(list, bin, next);
+        Some(block)
+    }
+
+    /// Puts all but `size` of a block that was just taken back on its list.
+    #[inline(always)]
+    pub(in crate::heap) fn cut_to(&mut self, block: BlockIx, size: u64) {
+        if self[block].size > size {
+            let rest = self.split(block, size);
+            self.link(rest);
+        }
+    }
+
+    /// Puts a block on the list that it names, without merging.
+    #[inline(always)]
+    pub(super) fn link(&mut self, block: BlockIx) {
+        let slot = &mut self.blocks[block];
+        debug_assert!(matches!(slot.state, State::Free | State::Hole));
+        let bin = bin_of(slot.size);
+        let list = &mut self.lists[slot.list];
+        list.occupied[bin / 64] |= 1 << (bin % 64);
+        list.summary |= 1 << (bin / 64);
+        let next = core::mem::replace(&mut self.heads[list.first_head as usize + bin], block);
+        slot.previous = BlockIx::NIL;
+        slot.next = next;
+        slot.bin = bin as u16;
+        self.blocks[next].previous = block;
+    }
+
+    #[inline(always)]
+    pub(in crate::heap) fn unlink(&mut self, block: BlockIx) {
+        let slot = &self[block];
+        debug_assert!(matches!(slot.state, State::Free | State::Hole));
+        let (previous, next, bin, list) = (slot.previous, slot.next, slot.bin as usize, slot.list);
+        self.blocks[next].previous = previous;
+        if previous != BlockIx::NIL {
+            self.blocks[previous].next = next;
+        } else {
+            self.set_head(list, bin, next);
+        }
+    }
+
+    #[inline(always)]
+    fn set_head(&mut self, list: ListIx, bin: usize, next: BlockIx) {
+        let list = &mut self.lists[list];
+        self.heads[list.first_head as usize + bin] = next;
+        let word = &mut list.occupied[bin / 64];
+        *word &= !(u64::from(next == BlockIx::NIL) << (bin % 64));
+        list.summary &= !(u32::from(*word == 0) << (bin / 64));
+    }
+
+    /// Merges a free block or a hole with its like on the same list, and links the result. Other
+    /// owners' blocks stay apart, since each waits for its own stream.
+    #[inline(always)]
+    pub(super) fn merge_and_link(&mut self, mut block: BlockIx) {
+        let slot = &self[block];
+        let (before, after, kind) = (slot.before, slot.after, (slot.state, slot.list));
+        if (self[after].state, self[after].list) == kind {
+            self.unlink(after);
+            self.absorb(block, after);
+        }
+        if (self[before].state, self[before].list) == kind {
+            self.unlink(before);
+            self.absorb(before, block);
+            block = before;
+        }
+        self.link(block);
+    }
+
+    /// A list's blocks, from the bin of `size` upwards.
+    pub(crate) fn smallest_first(&self, list: ListIx, size: u64) -> impl Iterator<Item = BlockIx> {
+        let slot = &self[list];
+        successors(slot.bin_from(bin_of(size)), |&bin| slot.bin_from(bin + 1))
+            .flat_map(move |bin| self.chain(self.head(list, bin)))
+    }
+
+    pub(crate) fn largest_first(&self, list: ListIx) -> impl Iterator<Item = BlockIx> {
+        let slot = &self[list];
+        successors(slot.bin_before(WORDS * 64), |&bin| slot.bin_before(bin))
+            .flat_map(move |bin| self.chain(self.head(list, bin)))
+    }
+
+    /// Visits a list's blocks from the bin of `size` upwards. `visit` may take the block that it is
+    /// given off the list, but no other.
+    pub(in crate::heap) fn visit(
+        &mut self,
+        list: ListIx,
+        size: u64,
+        mut visit: impl FnMut(&mut Self, BlockIx),
+    ) {
+        let mut from = bin_of(size);
+        while let Some(bin) = self[list].bin_from(from) {
+            let mut next = self.head(list, bin);
+            while let Some(block) = self.pop(&mut next) {
+                visit(self, block);
+            }
+            from = bin + 1;
+        }
+    }
+}

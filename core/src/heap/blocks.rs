@@ -1,0 +1,203 @@
+//! The hit and the one free path, both O(1). Only the allocator's own record is believed.
+
+use super::index::HoldIx;
+use super::{BlockIx, Heap, Kind, ListIx, State, holds};
+use crate::inspect::EventKind;
+use crate::platform::Storage;
+use crate::tuning::SMALL_MAX;
+use crate::{Address, Block, Error, Request, Result, Span, StreamId, Tag};
+
+/// Where a freed block went.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub(crate) enum Freed {
+    Cached,
+    /// Its backing takes each block back, which is done outside the fast lock.
+    Returning(Kind),
+}
+
+/// Handing blocks out.
+impl<S: Storage> Heap<S> {
+    /// The whole of an ordinary hit. `None` says only that the request needs a closer look.
+    #[inline(always)]
+    pub(crate) fn hit(&mut self, request: &Request) -> Option<Block> {
+        let block = self.take_cached(request.bytes, request.stream, request.tag).some()?;
+        if request.sealed {
+            self.arena.set_sealed(block, true);
+        }
+        Some(self.handle(block))
+    }
+
+    /// Its arguments and its answer fit in registers. Inlined under a lock, it would read each
+    /// table's address again after every store.
+    #[inline(never)]
+    fn take_cached(&mut self, bytes: u64, id: StreamId, tag: Tag) -> BlockIx {
+        let Some(stream) = self.timeline.get(id) else { return BlockIx::NIL };
+        if bytes.wrapping_sub(1) >= self.settings.largest() || !self.arena.has_open_slot() {
+            return BlockIx::NIL;
+        }
+        let size = ((bytes - 1) | (self.settings.quantum() - 1)) + 1;
+        let home = stream.hit_list(self.settings.class_of(size));
+        let quick = if size <= SMALL_MAX { self.arena.take_quick(home, size) } else { None };
+        let Some(block) = quick.or_else(|| self.cut(home, size)) else { return BlockIx::NIL };
+        self.begin_life(block, home, bytes, tag);
+        block
+    }
+
+    /// Takes exactly `size` from a stream's list, or else from the shared one.
+    #[inline(always)]
+    fn cut(&mut self, home: ListIx, size: u64) -> Option<BlockIx> {
+        let block = match self.arena.take_fit(home, size) {
+            Some(block) => block,
+            None if self.hits_skip_shared => return None,
+            None => self.arena.take_fit(self[home].shared(), size)?,
+        };
+        self.arena.cut_to(block, size);
+        Some(block)
+    }
+
+    /// Makes a block that is on no list live. When it is freed it goes to `home`.
+    #[inline(always)]
+    pub(super) fn begin_life(&mut self, block: BlockIx, home: ListIx, bytes: u64, tag: Tag) {
+        let size = self.arena.make_live(block, home, bytes, tag);
+        self.stats.add_live(size, bytes);
+        if self.stats.is_recording() {
+            self.log_live_block(EventKind::Allocate, block, self[home].owner());
+        }
+    }
+
+    /// Hands out a block that was claimed, whatever its backing.
+    pub(super) fn deliver(&mut self, block: BlockIx, home: ListIx, bytes: u64, tag: Tag) {
+        self.begin_life(block, home, bytes, tag);
+        let oversize = self[block].size() >= self.settings.config().max_split_size;
+        if oversize {
+            self.stats.add_oversize_allocation();
+        }
+        if oversize || self.pools.pool_of(self[home].zone()).kind().returns_each_block() {
+            self.arena.set_special(block);
+        }
+    }
+
+    /// Serves a request with a block that was claimed for it.
+    pub(crate) fn serve(&mut self, request: &Request, block: BlockIx, home: ListIx) -> Block {
+        self.deliver(block, home, request.bytes, request.tag);
+        self.arena.set_sealed(block, request.sealed);
+        self.handle(block)
+    }
+
+    #[inline(always)]
+    pub(crate) fn handle(&self, block: BlockIx) -> Block {
+        let slot = &self[block];
+        let span = Span { address: Address(slot.address()), size: slot.requested() };
+        let key = u64::from(slot.generation()) << 32 | u64::from(block.0);
+        Block { span, key, allocator: self.stamp }
+    }
+
+    pub(crate) fn unseal(&mut self, block: BlockIx) {
+        self.arena.set_sealed(block, false);
+    }
+}
+
+/// Finding a live block.
+impl<S: Storage> Heap<S> {
+    #[inline(always)]
+    pub(crate) fn block(&self, handle: &Block) -> Option<BlockIx> {
+        let (index, generation) = (handle.key as u32, (handle.key >> 32) as u32);
+        let slot = self.arena.get(index)?;
+        let current = handle.allocator == self.stamp
+            && slot.generation() == generation
+            && slot.state() == State::Live;
+        current.then_some(BlockIx(index))
+    }
+
+    pub(crate) fn block_or_error(&self, handle: &Block) -> Result<BlockIx> {
+        self.block(handle).ok_or_else(|| self.handle_error(handle))
+    }
+
+    #[cold]
+    pub(crate) fn handle_error(&self, handle: &Block) -> Error {
+        if handle.allocator == self.stamp {
+            Error::StaleHandle(handle.address())
+        } else {
+            Error::ForeignBlock(handle.address())
+        }
+    }
+
+    /// The ordinary block that starts at `address`. `None` says only that
+    /// [`block_at`](Self::block_at) must look.
+    #[inline(always)]
+    pub(crate) fn ordinary_block_at(&self, address: Address) -> Option<BlockIx> {
+        // Growable buffers are special, so that other blocks are spared that look.
+        let found = self.arena.indexed(address.0);
+        found.filter(|&block| !self[block].special() && !self[block].is_sealed())
+    }
+
+    /// The block that was allocated at `address`, or why there is none.
+    pub(crate) fn block_at(&mut self, address: Address) -> Result<BlockIx> {
+        self.arena.start_indexing();
+        let found = self.arena.indexed(address.0).or_else(|| self.arena.around(address.0));
+        let block = found.filter(|&block| !self.view().is_growable(block));
+        let block = block.ok_or(Error::UnknownAddress(address))?;
+        let start = Address(self[block].address());
+        match self[block].state() {
+            State::Live if start != address => {
+                Err(Error::InteriorAddress { address, block: start })
+            }
+            State::Live if self[block].is_sealed() => Err(Error::Sealed(address)),
+            State::Live => Ok(block),
+            State::Hole | State::Filling => Err(Error::UnknownAddress(address)),
+            _ => Err(Error::AlreadyFree(address)),
+        }
+    }
+}
+
+/// Freeing.
+impl<S: Storage> Heap<S> {
+    /// Frees a live block. Its record is erased before its address can be handed out again.
+    #[inline(always)]
+    pub(crate) fn free(&mut self, block: BlockIx) -> Freed {
+        self.end_life(block);
+        match self.arena.free_ordinary(block, |owner| self.timeline.note_free(owner)) {
+            true => Freed::Cached,
+            false => self.free_special(block),
+        }
+    }
+
+    /// Undoes [`begin_life`](Self::begin_life), but for the block's state.
+    #[inline(always)]
+    pub(super) fn end_life(&mut self, block: BlockIx) {
+        if self.watches_frees {
+            self.watch_free(block);
+        }
+        let (size, requested) = self.arena.end_life(block);
+        self.stats.remove_live(size, requested);
+    }
+
+    /// For collection to take the oldest first, each free gets an epoch of its own.
+    #[cold]
+    fn watch_free(&mut self, block: BlockIx) {
+        let owner = self.view().owner_of(block);
+        self.log_live_block(EventKind::Free, block, owner);
+        if self.settings.config().garbage_collection_threshold.is_some() {
+            self.timeline.close_epoch(owner);
+        }
+    }
+
+    #[inline(never)]
+    fn free_special(&mut self, block: BlockIx) -> Freed {
+        let (slot, view) = (self[block], self.view());
+        let (kind, owner) = (view[view.pool_of(block)].kind(), view.owner_of(block));
+        if slot.size() >= self.settings.config().max_split_size && !view.is_growable(block) {
+            self.stats.remove_oversize_allocation();
+        }
+        let epoch = self.timeline.note_free(owner);
+        if slot.first_hold() != HoldIx::NIL {
+            holds::make_pending(self, block, epoch);
+        } else if kind.returns_each_block() {
+            holds::make_returning(self, block, epoch);
+        } else {
+            self.arena.make_free(block, slot.list(), epoch);
+        }
+        if kind.returns_each_block() { Freed::Returning(kind) } else { Freed::Cached }
+    }
+}

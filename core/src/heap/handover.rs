@@ -1,0 +1,111 @@
+//! How free blocks pass from one stream to another.
+
+use super::{Count, Heap, ListIx, StreamIx, View, ZoneIx, holds, lists};
+use crate::config::CrossStream;
+use crate::platform::Storage;
+
+/// Whose finished blocks become shared.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Handover {
+    /// All but this stream's: a requester keeps its own, so that they go on merging with its frees.
+    Except(StreamIx),
+    /// Only what retired streams have left.
+    Ownerless,
+    /// Every stream's, even under `cross_stream:never`: all that can be waited for has been.
+    Full,
+}
+
+impl Handover {
+    pub(crate) const ALL: Self = Self::Except(StreamIx::NIL);
+}
+
+/// Moves what streams have finished with to the shared lists.
+pub(crate) fn share_finished<S: Storage>(heap: &mut Heap<S>, handover: Handover) {
+    if handover == Handover::Full {
+        holds::free_deferred(heap);
+    }
+    for list in heap.arena.lists() {
+        if heap.view().is_private(list) && hands_over(heap.view(), list, handover) {
+            share_list(heap, list);
+            lists::close_if_unused(heap, list);
+        }
+    }
+}
+
+fn hands_over<S: Storage>(view: View<'_, S>, list: ListIx, handover: Handover) -> bool {
+    let (owner, pool) = (view[list].owner(), view[view[list].zone()].pool());
+    // Replays run on streams that the allocator never sees, so epochs say nothing of them.
+    if view[pool].graph() {
+        return false;
+    }
+    match handover {
+        Handover::Full => true,
+        _ if owner == StreamIx::NIL || view[pool].is_released() => {
+            !view.keeps_blocks_in_place(pool)
+        }
+        Handover::Ownerless => false,
+        Handover::Except(kept) => {
+            owner != kept && view.settings().cross_stream() != CrossStream::Never
+        }
+    }
+}
+
+fn share_list<S: Storage>(heap: &mut Heap<S>, list: ListIx) {
+    let (owner, shared) = (heap[list].owner(), heap[list].shared());
+    if !heap.timeline.is_unused(owner, heap[list].oldest_epoch()) {
+        return;
+    }
+    let mut oldest = heap[owner].epoch();
+    heap.arena.visit(list, 0, |arena, block| {
+        let epoch = arena[block].epoch();
+        if heap.timeline.is_unused(owner, epoch) {
+            arena.move_free(block, shared, epoch);
+        } else {
+            oldest = oldest.min(epoch);
+        }
+    });
+    heap.arena.set_oldest_epoch(list, oldest);
+}
+
+/// The first stream from `cursor` on that the owner of `home` could get memory from, by waiting for
+/// it on the device.
+pub(crate) fn next_lender<S: Storage>(
+    view: View<'_, S>,
+    home: ListIx,
+    cursor: u32,
+) -> Option<StreamIx> {
+    let (zone, borrower) = (view[home].zone(), view[home].owner());
+    let pool = view.pools().pool_of(zone);
+    let may_borrow = borrower != StreamIx::NIL
+        && matches!(view.settings().cross_stream(), CrossStream::Finished | CrossStream::Wait)
+        && !pool.graph()
+        && !pool.kind().returns_each_block();
+    if !may_borrow {
+        return None;
+    }
+    let mut others = view.timeline().streams().filter(|&it| it.0 >= cursor && it != borrower);
+    others.find(|&stream| !view[stream].never_waited_for() && has_memory_in(view, stream, zone))
+}
+
+fn has_memory_in<S: Storage>(view: View<'_, S>, stream: StreamIx, zone: ZoneIx) -> bool {
+    let mut holds = view.timeline().queued_holds(stream);
+    view.list_of(zone, stream).is_some_and(|list| !view[list].is_empty())
+        || holds.any(|hold| view.zone_of(view[hold].block()) == zone)
+}
+
+/// The owner of `to` has been made to wait for `epoch` of `from`, so it may have what that stream
+/// had freed by then. Others may have it once the borrower's own work has ended.
+pub(crate) fn borrow<S: Storage>(heap: &mut Heap<S>, to: ListIx, from: StreamIx, epoch: u64) {
+    let (zone, borrower) = (heap[to].zone(), heap[to].owner());
+    let now = heap.timeline.note_free(borrower);
+    if let Some(list) = heap.view().list_of(zone, from) {
+        heap.arena.visit(list, 0, |arena, block| {
+            if arena[block].epoch() <= epoch {
+                arena.move_free(block, to, now);
+            }
+        });
+    }
+    holds::pass(heap, zone, from, epoch, borrower);
+    holds::adopt_pending(heap, zone, borrower);
+    heap.stats.count(Count::DeviceWaits, 1);
+}

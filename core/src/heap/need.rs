@@ -1,0 +1,154 @@
+//! Requests that the hit cannot serve as they are, and the careful search of the free lists.
+
+use super::settings::Fit;
+use super::{BlockIx, Heap, Kind, ListIx, PoolIx, StreamIx, View, ZoneIx, ZoneKey, lists};
+use crate::Result;
+use crate::platform::Storage;
+use crate::tuning::FITS_TRIED;
+use core::ops::Range;
+
+/// A request that has been checked, and given a zone.
+#[derive(Clone, Copy, Debug)]
+pub struct Need {
+    pub(crate) size: u64,
+    pub(crate) alignment: u64,
+    pub(crate) stream: StreamIx,
+    pub(crate) pool: PoolIx,
+    pub(crate) kind: Kind,
+    pub(crate) zone: ZoneIx,
+    /// The stream's list in the zone.
+    pub(crate) home: ListIx,
+    /// It leaves the shared blocks to other streams.
+    pub(crate) own_only: bool,
+}
+
+impl Need {
+    /// Opens the stream's list in the pool's zone for `key`.
+    pub(crate) fn open<S: Storage>(
+        heap: &mut Heap<S>,
+        size: u64,
+        stream: StreamIx,
+        pool: PoolIx,
+        key: ZoneKey,
+    ) -> Result<Self> {
+        let home = lists::open(heap, pool, key, stream)?;
+        let (alignment, kind, zone) =
+            (heap.settings.quantum(), heap[pool].kind(), heap[home].zone());
+        Ok(Self { size, alignment, stream, pool, kind, zone, home, own_only: false })
+    }
+
+    /// The same request in another of its pool's zones.
+    pub(crate) fn moved_to<S: Storage>(&self, heap: &mut Heap<S>, key: ZoneKey) -> Result<Self> {
+        let home = lists::open(heap, self.pool, key, self.stream)?;
+        Ok(Self { zone: heap[home].zone(), home, ..*self })
+    }
+
+    /// The lists that may serve it, the stream's own first.
+    pub(crate) fn sources<S: Storage>(&self, view: View<'_, S>) -> [ListIx; 2] {
+        [self.home, if self.own_only { ListIx::NIL } else { view[self.home].shared() }]
+    }
+}
+
+/// Lets the stream's later requests of this class be hits, unless they need more care than a hit
+/// takes.
+pub(crate) fn allow_hits<S: Storage>(heap: &mut Heap<S>, need: &Need) {
+    let uniform = matches!(need.kind, Kind::Paged | Kind::Arena | Kind::Plain | Kind::Custom)
+        && !heap.settings.rounds_to_octaves()
+        && heap.view().splits_freely(need.pool)
+        && !heap.over_limit;
+    if uniform {
+        heap.timeline.set_hit_list(need.stream, heap.settings.class_of(need.size), need.home);
+    }
+}
+
+/// Claims a free block for any request: aligned, in any pool, under any rule for splitting.
+pub(crate) fn claim_cached<S: Storage>(heap: &mut Heap<S>, need: &Need) -> Result<Option<BlockIx>> {
+    let view = heap.view();
+    let found = need.sources(view).into_iter().find_map(|list| suitable(view, list, need));
+    let Some((block, part)) = found else { return Ok(None) };
+    let cuts =
+        u64::from(part.start > view[block].address()) + u64::from(part.end < view[block].end());
+    heap.arena.need_slots(cuts)?;
+    Ok(Some(heap.arena.carve(block, part)))
+}
+
+fn suitable<S: Storage>(
+    view: View<'_, S>,
+    list: ListIx,
+    need: &Need,
+) -> Option<(BlockIx, Range<u64>)> {
+    let padded = need.size + need.alignment - view.settings().quantum();
+    (view.arena().smallest_first(list, need.size).take(FITS_TRIED))
+        .chain(view.arena().find(list, padded).map(|(block, _)| block))
+        .find_map(|block| Some((block, part_for(view, block, need)?)))
+}
+
+/// The aligned range of a free block that a request would fill.
+fn aligned_part<S: Storage>(view: View<'_, S>, block: BlockIx, need: &Need) -> Option<Range<u64>> {
+    let start = view[block].address().checked_next_multiple_of(need.alignment)?;
+    let end = start.checked_add(need.size).filter(|&end| end <= view[block].end())?;
+    Some(start..end)
+}
+
+/// The range that it would take, by the rules for splitting.
+fn part_for<S: Storage>(view: View<'_, S>, block: BlockIx, need: &Need) -> Option<Range<u64>> {
+    let (slot, part) = (&view[block], aligned_part(view, block, need)?);
+    let unsplit = view[need.pool].unsplit();
+    // What alignment skips would be a second block in a region that is promised to one.
+    let splits_page = need.kind == Kind::Dedicated && part.start != slot.address();
+    if splits_page || (unsplit && slot.has_neighbours()) {
+        return None;
+    }
+    match view.settings().fit(need.kind, unsplit, need.size, slot.end() - part.start)? {
+        Fit::Split => Some(part),
+        Fit::Whole => Some(part.start..slot.end()),
+    }
+}
+
+/// Claims the start of a segment that was just taken for `need`. If it is badly aligned, it is
+/// shared instead: no stream has used it, so it is idle, and can make room. Takes up to two slots
+/// that the caller has checked for.
+pub(crate) fn claim_fresh<S: Storage>(
+    heap: &mut Heap<S>,
+    block: BlockIx,
+    need: &Need,
+) -> Option<BlockIx> {
+    let Some(mut part) = aligned_part(heap.view(), block, need) else {
+        heap.arena.move_free(block, heap[need.zone].shared(), 0);
+        return None;
+    };
+    if need.size >= heap.settings.config().max_split_size || heap[need.pool].unsplit() {
+        part.end = heap[block].end();
+    }
+    Some(heap.arena.carve(block, part))
+}
+
+/// A last resort: claims a free block that was set aside for requests of another size.
+pub(crate) fn claim_from_other_zones<S: Storage>(
+    heap: &mut Heap<S>,
+    need: &Need,
+) -> Result<Option<(BlockIx, Need)>> {
+    let mut next = heap[need.pool].first_zone();
+    while let Some(zone) = next.some() {
+        next = heap[zone].next();
+        if zone == need.zone || heap[zone].is_growable() {
+            continue;
+        }
+        let Ok(other) = need.moved_to(heap, heap[zone].key()) else { continue };
+        let other = Need { own_only: false, ..other };
+        if let Some(block) = claim_cached(heap, &other)? {
+            return Ok(Some((block, other)));
+        }
+    }
+    Ok(None)
+}
+
+/// Whether that last resort would serve `need`, if the stream could have one more list.
+pub(crate) fn lacks_only_a_list<S: Storage>(view: View<'_, S>, need: &Need) -> bool {
+    let out_of_reach = |zone: ZoneIx| {
+        !view[zone].is_growable()
+            && view.list_of(zone, need.stream).is_none()
+            && suitable(view, view[zone].shared(), need).is_some()
+    };
+    view.arena().need_lists(1).is_err() && view.pools().zones_of(need.pool).any(out_of_reach)
+}

@@ -1,0 +1,266 @@
+//! Pools, with their zones and regions, and the scopes that are open on them.
+//!
+//! ```text
+//! pool ─┬─ zone (one class and page size) ─┬─ region
+//!       └─ zone …                          └─ region …
+//! ```
+//!
+//! Blocks and free lists are only numbers here.
+
+mod pool;
+mod regions;
+mod scopes;
+#[cfg(test)]
+mod tests;
+
+pub use pool::ZoneKey;
+pub(crate) use pool::{Kind, Phase, PoolSlot, ZoneSlot};
+pub(crate) use regions::{Occupant, RegionSlot};
+
+use super::index::{ListIx, PoolIx, RegionIx, ZoneIx};
+use crate::hal::{DeviceSet, HostHandle};
+use crate::inspect::{Checked, ensure};
+use crate::platform::Storage;
+use crate::table::{Table, getters, readable};
+use crate::{Capacity, Error, PoolId, PoolOptions, Result};
+use bytemuck::Zeroable;
+use core::iter::successors;
+
+pub(crate) struct Pools<S: Storage> {
+    pools: Table<S, PoolSlot>,
+    zones: Table<S, ZoneSlot>,
+    regions: Table<S, RegionSlot>,
+    scopes: scopes::Scopes,
+    /// Whether some pool is released, and still has its slot.
+    draining: bool,
+    regions_ever: u64,
+    /// The addresses in the regions of pools other than the default one.
+    private_addresses: u64,
+    lost_regions: u32,
+}
+
+readable!(Pools<S> {
+    PoolIx => pools: PoolSlot,
+    ZoneIx => zones: ZoneSlot,
+    RegionIx => regions: RegionSlot,
+});
+
+/// Pools.
+impl<S: Storage> Pools<S> {
+    pub(super) fn new(storage: &mut S, capacity: &Capacity) -> Result<Self> {
+        Ok(Self {
+            pools: Table::new(storage, capacity.pools)?,
+            zones: Table::new(storage, capacity.zones())?,
+            regions: Table::new(storage, capacity.regions)?,
+            scopes: scopes::Scopes::default(),
+            draining: false,
+            regions_ever: 0,
+            private_addresses: 0,
+            lost_regions: 0,
+        })
+    }
+
+    getters!(draining: bool, private_addresses: u64);
+
+    /// Every slot that has been used, vacant ones too.
+    pub(crate) fn indices(&self) -> impl Iterator<Item = PoolIx> + use<S> {
+        self.pools.indices()
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (PoolIx, &PoolSlot)> {
+        self.pools.iter().filter(|(_, slot)| slot.phase != Phase::Vacant)
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.pools.available() == 0
+    }
+
+    pub(super) fn add(&mut self, kind: Kind, key: u64, options: &PoolOptions) -> Result<PoolIx> {
+        self.pools.insert(PoolSlot::new(kind, key, options))
+    }
+
+    pub(super) fn remove(&mut self, pool: PoolIx) {
+        debug_assert!(self[pool].backed == 0 && self[pool].first_zone == ZoneIx::NIL);
+        self.pools.remove(pool);
+    }
+
+    pub(crate) fn id_of(&self, pool: PoolIx) -> PoolId {
+        PoolId { slot: pool.0, stamp: self[pool].stamp }
+    }
+
+    /// A pool that is not released.
+    pub(crate) fn find(&self, id: PoolId) -> Result<PoolIx> {
+        match self.pools.get(id.slot) {
+            Some(slot) if slot.stamp == id.stamp && slot.references > 0 => Ok(PoolIx(id.slot)),
+            _ => Err(Error::UnknownPool),
+        }
+    }
+
+    pub(crate) fn find_private(&self, id: PoolId) -> Result<PoolIx> {
+        let pool = self.find(id)?;
+        if pool == PoolIx::DEFAULT { Err(Error::DefaultPool) } else { Ok(pool) }
+    }
+
+    pub(crate) fn need_active(&self, pool: PoolIx) -> Result<()> {
+        match self[pool].phase {
+            Phase::Active => Ok(()),
+            Phase::Changing | Phase::Paused => Err(Error::PoolPaused),
+            Phase::Vacant | Phase::Released => Err(Error::UnknownPool),
+        }
+    }
+
+    pub(crate) fn add_reference(&mut self, pool: PoolIx) {
+        debug_assert!(!self[pool].is_released());
+        self.pools[pool].references = self[pool].references.saturating_add(1);
+    }
+
+    /// Returns whether it was the last, in which case the caller [releases](Self::release) the pool.
+    pub(super) fn drop_reference(&mut self, pool: PoolIx) -> bool {
+        self.pools[pool].references -= 1;
+        self[pool].references == 0
+    }
+
+    pub(super) fn release(&mut self, pool: PoolIx, epoch: u64) {
+        debug_assert_eq!(self[pool].references, 0);
+        self.pools[pool].phase = Phase::Released;
+        self.pools[pool].released_in = epoch;
+        self.draining = true;
+    }
+
+    /// Whether a released pool has nothing left.
+    pub(super) fn is_drained(&self, pool: PoolIx) -> bool {
+        let slot = &self[pool];
+        slot.is_released()
+            && slot.backed + slot.host_bytes == 0
+            && self.zones_of(pool).all(|zone| self[zone].regions == 0)
+    }
+
+    pub(super) fn update_draining(&mut self) {
+        let draining = self.iter().any(|(_, slot)| slot.is_released());
+        self.draining = draining;
+    }
+
+    /// The device has finished `epoch`, and with it every replay queued before it.
+    pub(super) fn end_replays(&mut self, epoch: u64) {
+        if !self.draining {
+            return;
+        }
+        for pool in self.indices() {
+            let slot = &mut self.pools[pool];
+            if slot.is_released() && slot.released_in <= epoch {
+                slot.graph = false;
+            }
+        }
+    }
+
+    pub(crate) fn awaits_replays(&self) -> bool {
+        self.draining && self.iter().any(|(_, slot)| slot.graph && slot.is_released())
+    }
+
+    pub(super) fn add_backed(&mut self, pool: PoolIx, bytes: u64) {
+        let slot = &mut self.pools[pool];
+        slot.backed += bytes;
+        slot.peak_backed = slot.peak_backed.max(slot.backed);
+    }
+
+    pub(super) fn remove_backed(&mut self, pool: PoolIx, bytes: u64) {
+        self.pools[pool].backed -= bytes;
+    }
+
+    /// Bytes of the driver's stream-ordered pool that are not yet given back to it.
+    pub(crate) fn in_ordered_blocks(&self) -> u64 {
+        self.iter().filter(|(_, slot)| slot.kind() == Kind::Ordered).map(|(_, it)| it.backed).sum()
+    }
+
+    pub(crate) fn add_peer(&mut self, pool: PoolIx, peer: DeviceSet) {
+        self.pools[pool].peers |= peer.0;
+    }
+
+    /// Returns whether it had not grown before.
+    pub(super) fn set_grown(&mut self, pool: PoolIx) -> bool {
+        !core::mem::replace(&mut self.pools[pool].grown, true)
+    }
+}
+
+/// Pausing.
+impl<S: Storage> Pools<S> {
+    pub(super) fn begin_change(&mut self, pool: PoolIx) {
+        self.add_reference(pool);
+        self.pools[pool].phase = Phase::Changing;
+    }
+
+    /// The change's reference passes to the caller.
+    pub(super) fn end_change(&mut self, pool: PoolIx) {
+        debug_assert_eq!(self[pool].phase, Phase::Changing);
+        self.pools[pool].phase = if self[pool].emptied { Phase::Paused } else { Phase::Active };
+    }
+
+    pub(crate) fn set_emptied(&mut self, pool: PoolIx, emptied: bool) {
+        debug_assert_eq!(self[pool].phase, Phase::Changing);
+        self.pools[pool].emptied = emptied;
+    }
+
+    pub(crate) fn set_saved(&mut self, pool: PoolIx, saved: bool) {
+        self.pools[pool].saved = saved;
+    }
+
+    /// With 0 bytes, the pool has none.
+    pub(crate) fn set_host_buffer(&mut self, pool: PoolIx, buffer: HostHandle, bytes: u64) {
+        self.pools[pool].host_buffer = buffer.0;
+        self.pools[pool].host_bytes = bytes;
+    }
+}
+
+/// Zones.
+impl<S: Storage> Pools<S> {
+    pub(crate) fn zones(&self) -> impl Iterator<Item = ZoneIx> {
+        self.zones.indices().filter(|&zone| self[zone].pool != PoolIx::NIL)
+    }
+
+    /// Newest first.
+    pub(crate) fn zones_of(&self, pool: PoolIx) -> impl Iterator<Item = ZoneIx> {
+        successors(self[pool].first_zone.some(), |&zone| self[zone].next.some())
+    }
+
+    pub(crate) fn find_zone(&self, pool: PoolIx, key: ZoneKey) -> Option<ZoneIx> {
+        self.zones_of(pool).find(|&zone| self[zone].key() == key)
+    }
+
+    pub(crate) fn pool_of(&self, zone: ZoneIx) -> &PoolSlot {
+        &self[self[zone].pool]
+    }
+
+    /// Adds a zone, whose lists the caller [names](Self::set_lists) next.
+    pub(super) fn add_zone(&mut self, pool: PoolIx, key: ZoneKey) -> Result<ZoneIx> {
+        let (ZoneKey { class, page_size }, next) = (key, self[pool].first_zone);
+        let zone = ZoneSlot { pool, class, page_size, next, ..Zeroable::zeroed() };
+        self.zones.insert(zone).inspect(|&zone| self.pools[pool].first_zone = zone)
+    }
+
+    pub(super) fn set_lists(&mut self, zone: ZoneIx, shared: ListIx, holes: ListIx) {
+        self.zones[zone].shared = shared;
+        self.zones[zone].holes = holes;
+    }
+
+    /// Removes the pool's newest zone, whose lists are the caller's to remove.
+    pub(super) fn pop_zone(&mut self, pool: PoolIx) -> Option<ZoneSlot> {
+        let zone = self[pool].first_zone.some()?;
+        let slot = self[zone];
+        debug_assert_eq!(slot.regions, 0);
+        self.pools[pool].first_zone = slot.next;
+        self.zones.remove(zone);
+        Some(slot)
+    }
+
+    pub(super) fn check(&self) -> Checked {
+        for (pool, slot) in self.iter() {
+            ensure((slot.references == 0) == slot.is_released(), "references keep a pool")?;
+            ensure(self.scoped_references(pool) <= slot.references, "scopes have references")?;
+            ensure(self.draining || !slot.is_released(), "a released pool is draining")?;
+        }
+        self.zones().try_for_each(|zone| {
+            let regions = self.regions().filter(|(_, region)| region.zone() == zone).count();
+            ensure(regions == self[zone].regions as usize, "a zone counts its regions")
+        })
+    }
+}

@@ -1,0 +1,216 @@
+//! The settings, resolved against a device.
+
+use super::pools::Kind;
+use crate::config::{Backing, CrossStream, Limit};
+use crate::hal::{Device, Quirks};
+use crate::table::getters;
+use crate::tuning::{CLASSES, SEGMENT_STEP, SMALL_MAX, UNSPLIT_WASTE_SHARE};
+use crate::{Config, Error, Result};
+
+pub(crate) const SMALL: usize = 0;
+pub(crate) const MEDIUM: usize = 1;
+pub(crate) const LARGE: usize = 2;
+
+/// What a device says of itself once, when the allocator is opened.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct DeviceFacts {
+    total_bytes: u64,
+    integrated: bool,
+    reserves_at: bool,
+    quirks: Quirks,
+    /// `None` without virtual memory.
+    granularity: Option<u64>,
+}
+
+impl DeviceFacts {
+    pub(crate) fn of(device: &impl Device) -> Result<Self> {
+        let granularity = device.virtual_memory().map(|vm| vm.granularity());
+        if let Some(odd) = granularity.filter(|bytes| !bytes.is_power_of_two()) {
+            return Err(Error::BadAlignment(odd));
+        }
+        Ok(Self {
+            total_bytes: device.total_bytes(),
+            integrated: device.is_integrated(),
+            reserves_at: device.virtual_memory().is_some_and(|vm| vm.can_reserve_at()),
+            quirks: device.quirks(),
+            granularity,
+        })
+    }
+}
+
+/// How a free block serves a smaller request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fit {
+    Split,
+    Whole,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    quantum: u64,
+    /// The largest block or region that the bins cover.
+    largest: u64,
+    /// The largest request of the medium class: half a large page.
+    medium_max: u64,
+    limit: u64,
+    /// What trimming keeps.
+    floor: u64,
+    page_sizes: [u64; CLASSES],
+    device: DeviceFacts,
+    config: Config,
+    /// The settings that the allocator was opened with.
+    opened: Config,
+}
+
+impl Settings {
+    pub(super) fn new(config: &Config, device: DeviceFacts, largest: u64) -> Self {
+        let smallest_page = device.granularity.unwrap_or(1).max(config.quantum);
+        let page_sizes = [config.small_page_size, config.large_page_size, config.large_page_size];
+        let mut settings = Self {
+            quantum: config.quantum,
+            largest,
+            medium_max: (config.large_page_size / 2).max(SMALL_MAX),
+            limit: 0,
+            floor: 0,
+            page_sizes: page_sizes.map(|size| size.max(smallest_page)),
+            device,
+            config: config.clone(),
+            opened: config.clone(),
+        };
+        settings.resolve_limit();
+        settings
+    }
+
+    getters!(quantum: u64, largest: u64, limit: u64, floor: u64);
+
+    pub(crate) fn config(&self) -> &Config {
+        &self.config
+    }
+
+    pub(crate) fn cross_stream(&self) -> CrossStream {
+        self.config.cross_stream
+    }
+
+    pub(crate) fn device_bytes(&self) -> u64 {
+        self.device.total_bytes
+    }
+
+    pub(super) fn set_limit(&mut self, limit: Limit) -> Result<()> {
+        Config { limit, ..self.config.clone() }.validate()?;
+        self.config.limit = limit;
+        self.resolve_limit();
+        Ok(())
+    }
+
+    fn resolve_limit(&mut self) {
+        let total = self.device.total_bytes;
+        let bytes = |amount| match amount {
+            Limit::Fraction(share) => scale(total, share),
+            Limit::Bytes(bytes) => bytes,
+        };
+        self.limit = bytes(self.config.limit);
+        if self.device.integrated {
+            self.limit = self.limit.min(total.saturating_sub(bytes(self.config.host_headroom)));
+        }
+    }
+
+    pub(super) fn set_floor(&mut self, bytes: u64) {
+        self.floor = bytes;
+    }
+
+    pub(super) fn reconfigure(&mut self, text: &str) -> Result<()> {
+        let mut new = self.opened.clone();
+        new.apply(text, |_| {})?;
+        new.check_fixed(&self.opened, self.auto_backing())?;
+        self.config = Config { limit: self.config.limit, backing: self.config.backing, ..new };
+        Ok(())
+    }
+
+    /// The total above which a miss first releases idle memory.
+    pub(crate) fn collection_threshold(&self) -> u64 {
+        self.config.garbage_collection_threshold.map_or(u64::MAX, |share| scale(self.limit, share))
+    }
+}
+
+/// Sizes.
+impl Settings {
+    #[inline(always)]
+    pub(crate) fn class_of(&self, size: u64) -> usize {
+        usize::from(size > SMALL_MAX) + usize::from(size > self.medium_max)
+    }
+
+    pub(crate) fn page_size(&self, class: usize) -> u64 {
+        self.page_sizes[class]
+    }
+
+    pub(crate) fn smallest_page(&self) -> u64 {
+        self.device.granularity.unwrap_or(1).max(self.quantum)
+    }
+
+    pub(super) fn rounds_to_octaves(&self) -> bool {
+        self.config.roundup_power2_divisions.iter().any(|&divisions| divisions > 1)
+    }
+
+    /// The size of the block that serves `bytes`, which is at most `largest`.
+    pub(crate) fn round(&self, bytes: u64) -> u64 {
+        let bytes = bytes.max(1);
+        let octave = bytes.ilog2();
+        let divisions =
+            self.config.roundup_power2_divisions[octave.saturating_sub(20).min(15) as usize];
+        let step = if divisions > 1 { (1 << octave) / u64::from(divisions) } else { 0 };
+        bytes.next_multiple_of(step.max(self.quantum))
+    }
+
+    /// Whether, and how, a free block of `available` bytes serves `size`.
+    pub(super) fn fit(&self, kind: Kind, unsplit: bool, size: u64, available: u64) -> Option<Fit> {
+        let waste = available - size;
+        let Config { max_split_size, max_non_split_rounding, .. } = self.config;
+        let about_the_same = |step: u64| waste < step.max(size / UNSPLIT_WASTE_SHARE);
+        let fits_whole = match kind {
+            Kind::Dedicated => about_the_same(self.page_sizes[SMALL]),
+            Kind::Plain | Kind::Custom if unsplit => about_the_same(SEGMENT_STEP),
+            Kind::Plain | Kind::Custom if available >= max_split_size => {
+                size >= max_split_size && waste < max_non_split_rounding
+            }
+            _ => return Some(Fit::Split),
+        };
+        fits_whole.then_some(Fit::Whole)
+    }
+}
+
+/// What the driver allows.
+impl Settings {
+    pub(crate) fn has_quirk(&self, quirk: Quirks) -> bool {
+        self.device.quirks.intersects(quirk)
+    }
+
+    /// What [`Backing::Auto`] means on this device.
+    pub(crate) fn auto_backing(&self) -> Backing {
+        let sound = !self.has_quirk(Quirks::MAPPINGS_LOSE_WRITES);
+        if self.device.granularity.is_some() && sound { Backing::Paged } else { Backing::Plain }
+    }
+
+    pub(crate) fn double_maps(&self) -> bool {
+        self.config.double_map && !self.has_quirk(Quirks::NO_DOUBLE_MAP)
+    }
+
+    /// Whether releasing a page fails to give its memory back at once.
+    pub(crate) fn keeps_released_pages(&self) -> bool {
+        self.has_quirk(Quirks::RELEASE_LEAKS | Quirks::RELEASE_NEEDS_UNRESERVE)
+    }
+
+    /// Whether pages can go back while their addresses stay, or can be taken again at once.
+    pub(crate) fn can_pause(&self) -> bool {
+        let needs_unreserve = self.has_quirk(Quirks::RELEASE_NEEDS_UNRESERVE);
+        !self.has_quirk(Quirks::RELEASE_LEAKS) && (!needs_unreserve || self.device.reserves_at)
+    }
+
+    /// Whether an unmap leaves the device's streams running.
+    pub(crate) fn unmaps_freely(&self) -> bool {
+        !self.has_quirk(Quirks::UNMAP_SYNCHRONIZES)
+    }
+}
+
+pub(crate) fn scale(bytes: u64, factor: f64) -> u64 {
+    (bytes as f64 * factor) as u64
+}

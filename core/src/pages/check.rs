@@ -1,0 +1,50 @@
+//! The invariants that tie the page table to the heap.
+
+use super::imports;
+use super::mapping::pages_of;
+use crate::heap::{Kind, State, View, check as heap};
+use crate::inspect::{Checked, ensure};
+use crate::platform::{Lock, Platform, Storage};
+use crate::slow_path::{PageTable, Role, SlowPath};
+
+/// Quick blocks stay as they are, so that checking changes no later address.
+pub(crate) fn check<P: Platform>(slow: &SlowPath<'_, P>) -> Checked {
+    imports::check(slow)?;
+    slow.lock.with(|state| {
+        heap::check(state.heap.view())?;
+        check_pages(state.heap.view(), &slow.state.pages)
+    })
+}
+
+fn check_pages<S: Storage>(view: View<'_, S>, pages: &PageTable<S>) -> Checked {
+    let (mut found, mut in_segments) = (0, 0);
+    for (region, slot) in view.pools().regions() {
+        let pool = view.pools().pool_of(slot.zone());
+        if !pool.kind().maps() {
+            in_segments += slot.bytes();
+            continue;
+        }
+        for block in
+            view.blocks_in(region).map(|it| view[it]).filter(|it| it.state() != State::Hole)
+        {
+            let starting_in_it = slot.page_ceiling(block.address())..slot.page_ceiling(block.end());
+            for page in pages_of(starting_in_it, slot.page_size()) {
+                let mapped = pages
+                    .at(page, slot.page_size())
+                    .is_some_and(|at| pages[at].role != Role::Cached);
+                ensure(
+                    mapped || pool.emptied() || !block.state().is_backed(),
+                    "blocks have pages",
+                )?;
+                found += usize::from(mapped);
+            }
+        }
+        let aligned = pool.kind() != Kind::Paged || slot.start() % slot.page_size() == 0;
+        ensure(aligned, "pages are aligned")?;
+    }
+    let own = pages.slots().filter(|it| it.mapped && !it.imported && it.role != Role::Cached);
+    ensure(own.count() == found, "holes have only cached mappings")?;
+    ensure(pages.slots().all(|slot| slot.role != Role::Offered), "no offer outlives its miss")?;
+    let held = pages.created_bytes() + in_segments + view.stats().in_driver_pool();
+    ensure(held == view.stats().reserved(), "statistics match the memory held")
+}

@@ -1,0 +1,98 @@
+//! How much may be held, as multiples of the peak in use.
+
+use crate::heap::{Handover, Kind, Need, View, scale};
+use crate::platform::Storage;
+use crate::tuning::{BOUND_RISE, GROWTH_BOUND, SEGMENT_BOUND};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Budget {
+    /// The peak, as seen when pages are mapped, of what is live or idle in pools that lend none. A
+    /// graph's idle memory is as good as in use: taken for waste, it would have pages released at
+    /// every step.
+    peak_demand: u64,
+    /// That peak before the miss under way.
+    earlier_demand: u64,
+    /// Plain segments that were released short of the limit, in bytes.
+    released_early: u64,
+}
+
+impl Budget {
+    pub(super) fn with_request<S: Storage>(self, view: View<'_, S>, size: u64) -> Self {
+        let kept: u64 = (view.pools().iter())
+            .filter(|(_, slot)| slot.backed() > 0 && !slot.emptied() && !slot.lends_pages())
+            .map(|(pool, slot)| slot.backed().saturating_sub(view.live_in(pool)))
+            .sum();
+        let peak_demand = self.peak_demand.max(view.stats().live_bytes() + kept + size);
+        Self { peak_demand, earlier_demand: self.peak_demand, ..self }
+    }
+
+    pub(super) fn without_last_request(self) -> Self {
+        Self { peak_demand: self.earlier_demand, ..self }
+    }
+
+    pub(super) fn after_releasing_segments(self, bytes: u64) -> Self {
+        Self { released_early: self.released_early + bytes, ..self }
+    }
+
+    pub(super) fn after_trim(self) -> Self {
+        Self { peak_demand: 0, ..self }
+    }
+
+    fn demand<S: Storage>(&self, view: View<'_, S>, size: u64) -> u64 {
+        view.stats().peak_with(size).max(self.peak_demand)
+    }
+
+    /// The peak plus its slack, which lets a repeating job settle at no driver calls.
+    pub(super) fn slack_ceiling<S: Storage>(&self, view: View<'_, S>, size: u64) -> u64 {
+        scale(self.demand(view, size), 1.0 + view.settings().config().slack)
+    }
+
+    /// The total up to which pages are created even though idle ones could move. Where an unmap
+    /// stalls the device, pages move only near the limit.
+    pub(super) fn moving_threshold<S: Storage>(&self, view: View<'_, S>, size: u64) -> u64 {
+        if view.settings().unmaps_freely() { self.slack_ceiling(view, size) } else { u64::MAX }
+    }
+
+    /// The total past which idle pages of another size go first.
+    pub(super) fn growth_bound<S: Storage>(&self, view: View<'_, S>, size: u64) -> u64 {
+        scale(self.demand(view, size), GROWTH_BOUND)
+            .max(self.moving_threshold(view, size))
+            .max(view.settings().floor())
+    }
+
+    /// The driver's free is slow, so the bound rises with each release until the job settles.
+    pub(super) fn excess_segments<S: Storage>(&self, view: View<'_, S>, size: u64) -> u64 {
+        let peak = view.stats().peak_with(size);
+        let bound = scale(peak, SEGMENT_BOUND).saturating_add(self.released_early / BOUND_RISE);
+        let slack = scale(peak, 1.0 + view.settings().config().slack);
+        (view.stats().reserved() + size).saturating_sub(bound.max(slack))
+    }
+
+    /// With slack to spare for the whole job, each stream keeps a cache of its own, and pending
+    /// blocks come back in bulk: memory that passes between streams never stops causing misses.
+    pub(super) fn handover<S: Storage>(
+        &self,
+        view: View<'_, S>,
+        need: &Need,
+        room: u64,
+    ) -> Option<Handover> {
+        let (stats, others) = (view.stats(), Handover::Except(need.stream));
+        if need.kind == Kind::Ordered {
+            return (stats.pending_bytes() > 0).then_some(others);
+        }
+        let job = stats.peak_in_use() + need.size;
+        let ceiling =
+            self.slack_ceiling(view, need.size).min(view.settings().collection_threshold());
+        let spare = ceiling.saturating_sub(stats.reserved()).min(room);
+        let is_roomy = spare / 2 >= job.max(view[need.zone].page_size());
+        if !is_roomy || view.pools().draining() || need.kind.returns_each_block() {
+            return Some(others);
+        }
+        let (arena, timeline) = (view.arena(), view.timeline());
+        let tables_half_full = timeline.holds_in_use() > timeline.holds_available()
+            || arena.slots_in_use() > arena.open_slots();
+        let is_due =
+            stats.pending_bytes() >= job || tables_half_full || timeline.any(|it| it.is_retired());
+        is_due.then_some(Handover::Ownerless)
+    }
+}

@@ -1,0 +1,46 @@
+//! How many addresses to reserve, and how large a plain segment to take.
+
+use crate::config::CrossStream;
+use crate::heap::{PoolIx, View};
+use crate::platform::Storage;
+use crate::tuning::{
+    ADDRESS_SHARE, PRIVATE_ADDRESSES, REGION_IN_LIMITS, REGION_IN_POOLS, SEGMENT_STEP,
+    SHAREABLE_REGION_PAGES, SHARED_SEGMENT_MAX, SMALL_MAX, SMALLEST_REGION,
+};
+
+/// The region to reserve for a request of `least` bytes in whole pages.
+pub(crate) fn region_size<S: Storage>(
+    view: View<'_, S>,
+    pool: PoolIx,
+    page_size: u64,
+    least: u64,
+) -> u64 {
+    let (slot, settings) = (&view[pool], view.settings());
+    let limit = settings.limit().min(settings.device_bytes()).min(slot.limit());
+    // Even if it is shareable, the default pool holds a whole job, whose free blocks must merge.
+    let is_private = pool != PoolIx::DEFAULT;
+    let mut wanted = if slot.shareable() && is_private {
+        SHAREABLE_REGION_PAGES * page_size
+    } else if slot.pinned() {
+        limit
+    } else {
+        limit.saturating_mul(REGION_IN_LIMITS)
+    };
+    if is_private {
+        // Where ranks must agree on offsets, other pools must not decide a region's size.
+        let share = match settings.cross_stream() {
+            CrossStream::Never if slot.pinned() => 0,
+            _ => PRIVATE_ADDRESSES.saturating_sub(view.pools().private_addresses()) / ADDRESS_SHARE,
+        };
+        let room_to_grow = (slot.backed() + least).saturating_mul(REGION_IN_POOLS);
+        wanted = wanted.min(share.max(room_to_grow).max(SMALLEST_REGION));
+    }
+    (wanted.min(settings.largest()) / page_size * page_size).max(least)
+}
+
+/// The plain segment to take for a block of `size`, and the smallest that would do.
+pub(crate) fn segment_sizes<S: Storage>(view: View<'_, S>, size: u64) -> (u64, u64) {
+    let least = size.next_multiple_of(SEGMENT_STEP);
+    let shares = SMALL_MAX < size && size < SHARED_SEGMENT_MAX;
+    (if shares { view.settings().config().large_segment_size.max(least) } else { least }, least)
+}

@@ -1,0 +1,139 @@
+//! The two locks, and what each guards.
+//!
+//! The fast lock guards the heap and the policy, and no driver call is made under it. The slow lock
+//! guards the page table, and lets one thread at a time call the driver. Its holder takes the fast
+//! lock only in short spells, and never waits for queued work.
+
+mod import_table;
+mod page_table;
+
+pub(crate) use import_table::{ImportSlot, Imports, MirrorIx, MirrorSlot};
+pub(crate) use page_table::{MappingIx, MappingSlot, PageTable, Role};
+
+use crate::hal::{self, Device, ErrorKind, StreamHandle, Streams, VirtualMemory};
+use crate::heap::{Heap, View};
+use crate::platform::{Lock, Platform, Storage};
+use crate::policy::{Policy, Standard};
+use crate::{Address, Capacity, Error, Feature, Result};
+
+/// What the fast lock guards.
+pub(crate) struct FastState<S: Storage> {
+    pub(crate) heap: Heap<S>,
+    policy: Standard,
+}
+
+impl<S: Storage> FastState<S> {
+    pub(crate) fn new(heap: Heap<S>) -> Self {
+        Self { heap, policy: Standard::default() }
+    }
+}
+
+pub(crate) type FastLock<P> = <P as Platform>::FastLock<FastState<<P as Platform>::Storage>>;
+
+/// The way to the heap for anything but a hit, a free or a report: every free block is on its list.
+pub(crate) struct HeapAccess<'a, P: Platform> {
+    pub(crate) platform: &'a P,
+    pub(crate) lock: &'a FastLock<P>,
+}
+
+impl<P: Platform> HeapAccess<'_, P> {
+    /// One spell under the fast lock, with the policy at hand.
+    pub(crate) fn decide<R>(
+        &self,
+        action: impl FnOnce(&mut Heap<P::Storage>, &dyn Policy<P::Storage>) -> R,
+    ) -> R {
+        let replacement = self.platform.policy();
+        self.lock.with(|FastState { heap, policy }| {
+            heap.merge_quick_blocks();
+            action(heap, replacement.unwrap_or(policy))
+        })
+    }
+
+    pub(crate) fn heap<R>(&self, action: impl FnOnce(&mut Heap<P::Storage>) -> R) -> R {
+        self.lock.with(|FastState { heap, .. }| {
+            heap.merge_quick_blocks();
+            action(heap)
+        })
+    }
+
+    pub(crate) fn view<R>(&self, question: impl FnOnce(View<'_, P::Storage>) -> R) -> R {
+        self.heap(|heap| question(heap.view()))
+    }
+
+    /// Passes a driver's answer on, and remembers if the device is lost.
+    pub(crate) fn checked<T>(&self, answer: hal::Result<T>) -> Result<T> {
+        answer.map_err(|error| {
+            if error.kind() == ErrorKind::DeviceLost {
+                self.lock.with(|state| state.heap.lose_device());
+            }
+            error.into()
+        })
+    }
+}
+
+/// What the slow lock guards.
+pub(crate) struct SlowState<S: Storage> {
+    pub(crate) pages: PageTable<S>,
+    pub(crate) imports: Imports<S>,
+    /// For the allocator's own copies and frees; created on first use.
+    pub(crate) service_stream: Option<StreamHandle>,
+    /// A guarded block and a byte beside it that was overwritten, for the next free to report.
+    pub(crate) overrun: Option<(Address, Address)>,
+}
+
+impl<S: Storage> SlowState<S> {
+    pub(crate) fn new(storage: &mut S, capacity: &Capacity) -> Result<Self> {
+        let pages = PageTable::new(storage, capacity.mappings)?;
+        let imports = Imports::new(storage, capacity.imports)?;
+        Ok(Self { pages, imports, service_stream: None, overrun: None })
+    }
+}
+
+/// The holder of the slow lock. It dereferences to its way to the heap.
+pub(crate) struct SlowPath<'a, P: Platform> {
+    pub(crate) access: HeapAccess<'a, P>,
+    pub(crate) state: &'a mut SlowState<P::Storage>,
+}
+
+impl<'a, P: Platform> core::ops::Deref for SlowPath<'a, P> {
+    type Target = HeapAccess<'a, P>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.access
+    }
+}
+
+impl<'a, P: Platform> SlowPath<'a, P> {
+    pub(crate) fn device(&self) -> &'a P::Device {
+        self.access.platform.device()
+    }
+
+    pub(crate) fn streams(&self) -> &'a dyn Streams {
+        self.device().streams()
+    }
+
+    pub(crate) fn vm(&self) -> Result<&'a dyn VirtualMemory> {
+        self.device().virtual_memory().ok_or(Error::Unsupported(Feature::VirtualMemory))
+    }
+
+    pub(crate) fn is_capturing(&self, stream: StreamHandle) -> Result<bool> {
+        self.checked(self.streams().is_capturing(stream))
+    }
+
+    pub(crate) fn service_stream(&mut self) -> Result<StreamHandle> {
+        if let Some(stream) = self.state.service_stream {
+            return Ok(stream);
+        }
+        let stream = self.checked(self.streams().create_stream())?;
+        Ok(*self.state.service_stream.insert(stream))
+    }
+}
+
+pub(crate) fn is_out_of_memory(error: &Error) -> bool {
+    matches!(error, Error::Driver(error) if error.kind() == ErrorKind::OutOfMemory)
+}
+
+/// For a call that nothing could try again later.
+pub(crate) fn twice(mut call: impl FnMut() -> Result<()>) -> Result<()> {
+    call().or_else(|_| call())
+}

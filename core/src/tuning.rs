@@ -1,0 +1,138 @@
+//! Every number that trades memory against time, with its reason. None is needed for a right
+//! result. docs/architecture.md says how to judge a change.
+
+use crate::MIB;
+
+// Size classes.
+
+/// Requests are kept apart as small, medium and large: a block that outlives its neighbours strands
+/// least among blocks of its own size.
+pub(crate) const CLASSES: usize = 3;
+
+/// The largest small request. It is PyTorch's, whose statistics are split at this size.
+pub(crate) const SMALL_MAX: u64 = MIB;
+
+/// A small pool stays on small pages up to twice as long while one part in this many is idle:
+/// pages that queued work still uses could not be released, only held twice.
+pub(crate) const IDLE_SHARE: u64 = 16;
+
+/// Medium blocks get regions of their own while the large pages that they could strand exceed one
+/// part in this many of the peak, and for good once the bytes that they do strand exceed the next.
+pub(crate) const EXPOSED_SHARE: u64 = 4;
+pub(crate) const STRANDED_SHARE: u64 = 12;
+
+/// Below a peak of this many large pages, whole pages are too coarse a measure of that.
+pub(crate) const LEAST_SURVEYED_PAGES: u64 = 128;
+
+/// That survey visits every block, so it waits this many misses, and one more for each so many
+/// block slots.
+pub(crate) const MISSES_A_SURVEY: u64 = 4;
+pub(crate) const BLOCKS_A_MISS: u64 = 128;
+
+// The budget.
+
+/// Past this multiple of the peak in use, idle pages of another size go before the total grows.
+/// A phase of small blocks and one of large blocks would otherwise hold both.
+pub(crate) const GROWTH_BOUND: f64 = 1.10;
+
+/// Old addresses may reach this multiple of the peak in use. They pile up behind a stream that
+/// stands still; a job that only lags stays under six.
+pub(crate) const STALE_BOUND: u64 = 8;
+
+/// Before it grows, a miss turns to the whole device once one part in this many of the peak waits
+/// for streams that cannot be fenced.
+pub(crate) const OUT_OF_REACH_SHARE: u64 = 8;
+
+// Streams.
+
+/// Streams compete if one grows while others have one part in this many of the peak idle, but
+/// unfinished, as in prefetch_overlap.
+pub(crate) const UNFINISHED_SHARE: u64 = 8;
+
+/// A stream with less idle than the request, and than one part in this many of the peak, is not
+/// hoarding.
+pub(crate) const WORTH_MOVING_SHARE: u64 = 32;
+
+/// Streams have stopped competing after this many misses in a row at which no other was behind.
+pub(crate) const CALM_MISSES: u32 = 256;
+
+/// After a miss, this many changes of stream each fence the device: several rounds of
+/// serve_streams. A job that has stopped missing then pays nothing.
+pub(crate) const TURNS_WATCHED: u32 = 32;
+
+// How far a search looks. Real jobs have fewer blocks than these, which bound the worst case.
+
+/// Holes, and free blocks of a list, at which a window is tried, largest first.
+pub(crate) const HOLES_TRIED: usize = 256;
+pub(crate) const FREE_TRIED: usize = 32;
+
+/// Free blocks of a list that are looked at for a donor that ends at a hole.
+pub(crate) const EDGES_TRIED: usize = 128;
+
+/// Free blocks of a list that are tried for an aligned request, which the first may not suit.
+pub(crate) const FITS_TRIED: usize = 8;
+
+/// Enough of a list's largest blocks to tell roughly how much it holds.
+pub(crate) const BLOCKS_COUNTED: usize = 64;
+
+// Addresses.
+
+/// A region of a pool whose pages move is this multiple of the limit: see `STALE_BOUND`.
+pub(crate) const REGION_IN_LIMITS: u64 = 8;
+
+/// An importer mirrors a shareable region whole, so one has only this many pages.
+pub(crate) const SHAREABLE_REGION_PAGES: u64 = 32;
+
+/// A process has 128 TiB of addresses, for up to eight devices and thousands of pools. A private
+/// pool's region takes one part in `ADDRESS_SHARE` of what is left of this much.
+pub(crate) const PRIVATE_ADDRESSES: u64 = 8 << 40;
+pub(crate) const ADDRESS_SHARE: u64 = 32;
+
+/// It is never less than this multiple of the pool, nor than this size, so regions stay few.
+pub(crate) const REGION_IN_POOLS: u64 = 4;
+pub(crate) const SMALLEST_REGION: u64 = 256 * MIB;
+
+/// Cached mappings may be this multiple of the pages, while one part in the next of their table
+/// is in use.
+pub(crate) const CACHED_MAPPINGS_A_PAGE: u64 = 2;
+pub(crate) const CACHED_MAPPINGS_SHARE: u32 = 4;
+
+// Plain segments.
+
+/// Past this multiple of the peak in use, idle segments go before another is taken.
+pub(crate) const SEGMENT_BOUND: f64 = 1.25;
+
+/// The driver's free is too slow to repeat each step, so that bound rises by one byte for this
+/// many released.
+pub(crate) const BOUND_RISE: u64 = 16;
+
+/// As in PyTorch, segments are multiples of this, and requests below the next size share one.
+pub(crate) const SEGMENT_STEP: u64 = 2 * MIB;
+pub(crate) const SHARED_SEGMENT_MAX: u64 = 10 * MIB;
+
+/// A block that is never split serves a request that leaves up to one part in this many unused.
+pub(crate) const UNSPLIT_WASTE_SHARE: u64 = 8;
+
+// At the limit.
+
+/// Other threads can take what a wait has freed, so the waits are repeated this often.
+pub(crate) const MOST_ROUNDS: u32 = 64;
+
+/// A hook that claims success this many times in a row, and frees nothing, is given up on.
+pub(crate) const MOST_FRUITLESS_HOOK_CALLS: u32 = 1024;
+
+/// Set-access can go on refusing however little is created, so a miss stops after this many.
+pub(crate) const MOST_REFUSALS: u8 = 3;
+
+// Pausing, and guard mode.
+
+/// Mapping a page takes a third as long as copying it, so a pause overlaps the two in this many
+/// chunks. One of fewer pages than the next number is not worth its fence.
+pub(crate) const MOST_CHUNKS: usize = 16;
+pub(crate) const LEAST_CHUNK_PAGES: u64 = 4;
+
+/// How far a canary reaches on each side. Every free reads it back.
+pub(crate) const CANARY_BYTES: u64 = 4096;
+
+/// How many freed blocks keep their addresses unmapped.
+pub(crate) const QUARANTINED_REGIONS: usize = 1024;
