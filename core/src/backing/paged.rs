@@ -213,7 +213,7 @@ fn decide<S: Storage>(
             _ => 0,
         };
         let terms = Terms { moves, room: allowance.room };
-        match Claim::new(heap, need, window, terms, |view, pages, origin| {
+        match Claim::take(heap, need, window, terms, |view, pages, origin| {
             policy.donors(view, need, pages, origin)
         })? {
             Claimed::All(claim) => return Ok(Decision::Map(claim)),

@@ -66,7 +66,7 @@ fn claim_across_owners<S: Storage>(
     let Some(window) = policy.window(heap.view(), need, Goal::FewestMappings) else {
         return Ok(None);
     };
-    Ok(match Claim::new(heap, need, window, Terms::default(), |_, _, _| Donors::new())? {
+    Ok(match Claim::take(heap, need, window, Terms::default(), |_, _, _| Donors::new())? {
         Claimed::All(claim) => Some(claim.commit(heap, need)),
         Claimed::Short(_) => None,
     })

@@ -88,7 +88,7 @@ impl Claim {
     getters!(first: BlockIx, end: u64, page_size: u64, donors: BlockIx, moved: u64, created: u64);
 
     /// Claims a window, and pages to fill it with. `choose` is asked for donors of so many pages.
-    pub(crate) fn new<S: Storage>(
+    pub(crate) fn take<S: Storage>(
         heap: &mut Heap<S>,
         need: &Need,
         window: Window,
