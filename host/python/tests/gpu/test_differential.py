@@ -1,7 +1,8 @@
 """Random programs on PyTorch's allocator and on pagequilt.
 
 PAGEQUILT_FIRST_SEED and PAGEQUILT_SEEDS choose the programs. To read one, print
-`random_programs.generate(seed)`.
+`random_programs.generate(seed)`. PAGEQUILT_ALLOW_FAULTS=1 adds the test that makes a real GPU
+fault. Run that alone: beside other processes, such faults have been seen to stall them all.
 """
 
 import os
@@ -20,8 +21,8 @@ COUNT = int(os.environ.get("PAGEQUILT_SEEDS", "500" if KERNELS_RUN else "40"))
 SEEDS = range(FIRST_SEED, FIRST_SEED + COUNT)
 # The processes take turns on the GPU, so more would only wait for each other.
 PROCESSES = 4
-# A program that fails may lose the device, and a new process takes about a second.
-SEEDS_THAT_MAY_FAIL = range(FIRST_SEED, FIRST_SEED + 24)
+# What a read of reused or unmapped memory leads to, on a GPU or on the mock.
+SYMPTOMS = ("saw values", "illegal memory access", "device is lost", "saw a violation")
 
 
 def outcomes(seeds, *allocators):
@@ -83,8 +84,21 @@ def test_random_programs_are_right_under_other_settings(settings):
     assert_right(ours, settings)
 
 
-def test_the_programs_catch_an_allocator_that_waits_only_for_declared_streams():
-    (ours,) = outcomes(SEEDS_THAT_MAY_FAIL, "cross_stream:finished")
-    caught = [fault for fault in faults(ours).values() if "saw" in fault or "illegal" in fault]
-    print(f"{len(caught)} of {len(ours)} programs go wrong", flush=True)
-    assert len(caught) >= len(ours) // 4
+def count_caught(count, settings):
+    (ours,) = outcomes(range(FIRST_SEED, FIRST_SEED + count), settings)
+    caught = sum(any(each in fault for each in SYMPTOMS) for fault in faults(ours).values())
+    print(f"{caught} of {count} programs go wrong under {settings}", flush=True)
+    return caught
+
+
+def test_the_programs_catch_segments_that_wait_only_for_declared_streams():
+    """The driver's free waits for the device, so these read wrong values, and never fault."""
+    count = 120 if KERNELS_RUN else 24
+    assert count_caught(count, "cross_stream:finished,expandable_segments:False") >= count // 24
+
+
+@pytest.mark.skipif(
+    KERNELS_RUN and "PAGEQUILT_ALLOW_FAULTS" not in os.environ, reason="it makes the GPU fault"
+)
+def test_the_programs_catch_pages_that_wait_only_for_declared_streams():
+    assert count_caught(24, "cross_stream:finished") >= 6
