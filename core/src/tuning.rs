@@ -72,6 +72,9 @@ pub(crate) const EDGES_TRIED: usize = 128;
 /// Free blocks of a list that are tried for an aligned request, which the first may not suit.
 pub(crate) const FITS_TRIED: usize = 8;
 
+/// Blocks that wait to go back to the driver's pool, which their stream looks at for one to reuse.
+pub(crate) const RETURNS_TRIED: usize = 256;
+
 /// Enough of a list's largest blocks to tell roughly how much it holds.
 pub(crate) const BLOCKS_COUNTED: usize = 64;
 

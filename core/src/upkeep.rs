@@ -89,6 +89,7 @@ pub(crate) fn tear_down<P: Platform>(slow: &mut SlowPath<'_, P>) {
     if all_unmapped {
         imports::close_all_mirrors(slow);
     }
+    let _ = twice(|| release::unreserve_stray_addresses(slow));
     return_ordered_blocks(slow);
     for region in slow.view(|view| view.pools().region_slots()) {
         let (slot, kind) =

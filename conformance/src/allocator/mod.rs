@@ -65,7 +65,7 @@ pub(super) const GROUPS: &[&[Case]] = &[
     with_common_cases!("dedicated", Kind::Dedicated, trimming_returns_the_memory),
     with_common_cases!("custom", Kind::Custom, trimming_returns_the_memory),
     with_common_cases!("arena", Kind::Arena,),
-    all_finished!("paged": Kind::Paged, "plain": Kind::Plain),
+    all_finished!("paged": Kind::Paged, "plain": Kind::Plain, "ordered": Kind::Ordered),
     on_backing!(
         "guarded",
         Kind::Guarded,

@@ -26,12 +26,7 @@ pub(crate) fn grow<P: Platform>(
 ) -> Result<Growth> {
     match need.kind {
         Kind::Plain | Kind::Custom | Kind::Arena => segments::grow(slow, need, attempt),
-        Kind::Ordered => loop {
-            if let Some(growth) = ordered::grow(slow, need, attempt)? {
-                return Ok(growth);
-            }
-            return_blocks(slow, need.stream)?;
-        },
+        Kind::Ordered => ordered::grow(slow, need, attempt),
         _ if attempt.refusals >= MOST_REFUSALS => Ok(Growth::Short(need.size)),
         Kind::Paged => paged::grow(slow, need, attempt),
         Kind::Dedicated => dedicated::grow(slow, need, attempt, 0),

@@ -14,23 +14,28 @@ fn driver_pool<'a, P: Platform>(slow: &SlowPath<'a, P>) -> Result<&'a dyn Ordere
     slow.device().ordered_memory().ok_or(Error::Unsupported(Feature::OrderedMemory))
 }
 
-/// `None` if the address was too badly aligned: that block is to be returned, and this called again.
 pub(super) fn grow<P: Platform>(
     slow: &mut SlowPath<'_, P>,
     need: &Need,
     attempt: &mut Attempt,
-) -> Result<Option<Growth>> {
+) -> Result<Growth> {
+    if let Some(block) = slow.heap(|heap| returns::claim_again(heap, need)) {
+        return Ok(Growth::Claimed(block));
+    }
     let pool = driver_pool(slow)?;
     let room = slow.decide(|heap, policy| {
         let view = heap.view();
         view.arena().need_slots(1)?;
-        let room = attempt.room(view, policy, need).saturating_add(view.idle_in_driver_pool());
+        // The driver's pool may hold more than the limit, and that part is no room.
+        let over = view.stats().reserved().saturating_sub(view.settings().limit());
+        let idle = view.idle_in_driver_pool().saturating_sub(over);
+        let room = attempt.room(view, policy, need).saturating_add(idle);
         Ok::<_, Error>(if attempt.refusals > 0 { 0 } else { room.min(view[need.pool].room()) })
     })?;
     let padding = if attempt.misaligned { need.alignment.saturating_sub(ALIGNMENT) } else { 0 };
     let bytes = need.size + padding;
     if bytes > room {
-        return Ok(Some(Growth::Short(bytes - room)));
+        return Ok(Growth::Short(bytes - room));
     }
     let stream = match need.stream.some() {
         Some(stream) => slow.view(|view| view[stream].handle()),
@@ -42,7 +47,7 @@ pub(super) fn grow<P: Platform>(
     let at = match slow.checked(pool.allocate_on(stream, bytes)) {
         Err(error) if is_out_of_memory(&error) => {
             attempt.note_refusal(slow.view(|view| view.stats().reserved()), bytes);
-            return Ok(Some(Growth::Short(bytes)));
+            return Ok(Growth::Short(bytes));
         }
         answer => answer?,
     };
@@ -53,11 +58,16 @@ pub(super) fn grow<P: Platform>(
         .or_else(|error| slow.checked(pool.free_on(stream, at, bytes)).and(Err(error)))?;
     let _ = keep_within_limit(slow);
     if fits {
-        return Ok(Some(Growth::Claimed(block)));
+        return Ok(Growth::Claimed(block));
     }
-    slow.heap(|heap| returns::return_unused(heap, block));
+    // No work has used it, so the stream that took it can give it back, whatever the contract.
+    let freed = slow.checked(pool.free_on(stream, at, bytes));
+    slow.heap(|heap| match freed {
+        Ok(()) => returns::remove_claimed(heap, block, need.stream),
+        Err(_) => returns::return_unused(heap, block),
+    });
     attempt.misaligned = true;
-    Ok(None)
+    freed.and_then(|()| grow(slow, need, attempt))
 }
 
 fn keep_within_limit<P: Platform>(slow: &mut SlowPath<'_, P>) -> Result<()> {
@@ -118,10 +128,6 @@ pub(super) fn take_back<P: Platform>(
         Address(taken.start),
         taken.end - taken.start,
     ))?;
-    slow.heap(|heap| {
-        // Only a fence after the free shows that the driver can trim it.
-        heap.timeline_mut().note_free(orderer);
-        returns::remove_loose(heap, block);
-    });
+    slow.heap(|heap| returns::remove_returning(heap, block, orderer));
     Ok(true)
 }

@@ -111,6 +111,7 @@ pub(crate) fn reserve<P: Platform>(
     gap: u64,
 ) -> Result<RegionIx> {
     let (vm, (least, mut size)) = (slow.vm()?, sizes.into_inner());
+    release::unreserve_stray_addresses(slow)?;
     let zone_page = slow.view(|view| {
         view.pools().need_region()?;
         view.arena().need_slots(1)?;
@@ -132,7 +133,10 @@ pub(crate) fn reserve<P: Platform>(
     let start = base.next_multiple_of(alignment);
     let (taken, usable) = (base..base + size + extra, start..start + size);
     slow.heap(|heap| regions::add_reservation(heap, need.zone, taken, usable, page_size))
-        .inspect_err(|_| drop(slow.checked(vm.unreserve(Address(base), size + extra))))
+        .inspect_err(|_| {
+            slow.state.stray_addresses = Some((Address(base), size + extra));
+            let _ = release::unreserve_stray_addresses(slow);
+        })
 }
 
 /// Some systems refuse large reservations, and differ in what they call it.

@@ -47,10 +47,8 @@ fn add<S: Storage>(heap: &mut Heap<S>, zone: ZoneIx, shared: ListIx, owner: Stre
 
 /// For a pool that has just become pinned.
 pub(super) fn stop_quick_lists<S: Storage>(heap: &mut Heap<S>, pool: PoolIx) {
-    for list in heap.arena.lists() {
-        if heap[heap[list].zone()].pool() == pool {
-            heap.arena.set_quick_limit(list, 0);
-        }
+    for zone in heap.pools.zones_of(pool) {
+        heap.arena.stop_quick_lists(heap.pools[zone].shared());
     }
 }
 

@@ -92,6 +92,9 @@ pub(crate) fn bytes_out_of_reach<S: Storage>(view: View<'_, S>, caller: StreamIx
         true => !view[owner].is_registered(),
         false => view[owner].is_retired() && is_unfenced(owner),
     };
+    if !timeline.awaits_all_streams() && !timeline.streams().any(is_unfenced) {
+        return 0;
+    }
     // A stream that only reads others' blocks is fenced when it next says so.
     let held = (timeline.streams().filter(|&stream| is_unfenced(stream)))
         .flat_map(|stream| timeline.queued_holds(stream).map(|hold| view[hold]))

@@ -22,7 +22,11 @@ pub(super) fn cached<S: Storage>(view: View<'_, S>) -> impl Iterator<Item = (Zon
 pub(super) fn stranded<S: Storage>(view: View<'_, S>, block: &BlockSlot) -> u64 {
     let region = &view[block.region()];
     if region.is_segment() {
-        return if block.has_neighbours() { block.size() } else { 0 };
+        let [left, right] = block.neighbours();
+        let mut others = view.arena().leftwards(left).chain(view.arena().rightwards(right));
+        let is_part_used =
+            others.any(|it| matches!(view[it].state(), State::Live | State::Pending));
+        return if is_part_used { block.size() } else { 0 };
     }
     let idle = region.whole_pages(block.range());
     block.size() - (idle.end - idle.start)

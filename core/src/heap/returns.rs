@@ -1,8 +1,9 @@
 //! Blocks that their backing gives out and takes back one by one, with no free list between.
 
-use super::{BlockIx, Heap, ListIx, RegionIx, State, StreamIx, View, holds};
+use super::{BlockIx, Heap, ListIx, Need, RegionIx, State, StreamIx, View, holds};
 use crate::Result;
 use crate::platform::Storage;
+use crate::tuning::{RETURNS_TRIED, UNSPLIT_WASTE_SHARE};
 use core::ops::Range;
 
 /// Adds a claimed block of no region, which starts at `start` in what the driver gave.
@@ -26,11 +27,34 @@ pub(crate) fn loose_range<S: Storage>(view: View<'_, S>, block: BlockIx) -> Opti
     is_loose.then(|| slot.address() - slot.padding()..slot.end())
 }
 
-/// The driver has taken a returning block of no region.
-pub(crate) fn remove_loose<S: Storage>(heap: &mut Heap<S>, block: BlockIx) {
-    holds::stop_waiting(heap, block);
+/// The driver has taken a claimed block of no region back, on `stream`.
+pub(crate) fn remove_claimed<S: Storage>(heap: &mut Heap<S>, block: BlockIx, stream: StreamIx) {
+    // Only a fence after the free shows that the driver can trim it.
+    heap.timeline.note_free(stream);
     heap.pools.remove_backed(heap.view().pool_of(block), heap[block].size());
     heap.arena.remove(block);
+}
+
+pub(crate) fn remove_returning<S: Storage>(heap: &mut Heap<S>, block: BlockIx, stream: StreamIx) {
+    holds::stop_waiting(heap, block);
+    remove_claimed(heap, block, stream);
+}
+
+/// Where a free waits for the whole device, the block's own stream may have it again meanwhile.
+/// Claims one of the latest that is of about the size.
+pub(crate) fn claim_again<S: Storage>(heap: &mut Heap<S>, need: &Need) -> Option<BlockIx> {
+    if !heap.timeline.awaits_all_streams() || need.stream == StreamIx::NIL {
+        return None;
+    }
+    let room = heap.view().room_under_lowered_limit();
+    let sizes = need.size..=room.min(need.size + need.size / UNSPLIT_WASTE_SHARE);
+    let block = heap.arena.unchain_returning(RETURNS_TRIED, |slot| {
+        slot.list() == need.home
+            && sizes.contains(&slot.size())
+            && slot.address().is_multiple_of(need.alignment)
+    })?;
+    holds::stop_waiting(heap, block);
+    Some(block)
 }
 
 /// Makes a claimed page's addresses before `start` padding, and returns the rest.

@@ -182,16 +182,18 @@ impl<'a> Miss<'a> {
     /// before the total grows.
     fn should_ask_device<P: Platform>(&mut self, slow: &SlowPath<'_, P>, need: &Need) -> bool {
         let has_fences = slow.device().device_fences().is_some();
-        !replace(&mut self.asked_device, true)
+        let is_due = !self.asked_device
             && slow.decide(|heap, policy| {
                 let view = heap.view();
                 let has_asked = has_fences && view.timeline().awaits_all_streams();
+                let much = view.stats().peak_in_use() / OUT_OF_REACH_SHARE;
                 view.settings().config().device_fence
                     && !has_asked
                     && self.attempt.room(view, policy, need) >= need.size
-                    && progress::bytes_out_of_reach(view, need.stream)
-                        > view.stats().peak_in_use() / OUT_OF_REACH_SHARE
-            })
+                    && progress::bytes_out_of_reach(view, need.stream) > much
+            });
+        self.asked_device |= is_due;
+        is_due
     }
 
     fn grow<P: Platform>(&mut self, slow: &mut SlowPath<'_, P>, need: &Need) -> Result<Growth> {

@@ -4,7 +4,7 @@
 
 use super::cached;
 use super::mapping::{PageSpec, Source, for_each_run, map_run, unmap_run};
-use super::release::{OldMappings, sweep};
+use super::release::{OldMappings, sweep, unreserve_stray_addresses};
 use crate::hal::{Device, FenceHandle, HostHandle, HostMemory, StreamHandle};
 use crate::heap::{PoolIx, SMALL, pause};
 use crate::platform::Platform;
@@ -127,6 +127,7 @@ pub(crate) fn empty_pool<P: Platform>(slow: &mut SlowPath<'_, P>, pool: PoolIx) 
 /// This driver frees pages only with the addresses that mapped them. Another thread may take those
 /// in between.
 fn renew_addresses<P: Platform>(slow: &mut SlowPath<'_, P>, pool: PoolIx) -> Result<()> {
+    unreserve_stray_addresses(slow)?;
     let (vm, mut outcome) = (slow.vm()?, Ok(()));
     for region in slow.view(|view| view.pools().region_slots()) {
         let (slot, owner) = slow.view(|view| (view[region], view[view[region].zone()].pool()));

@@ -66,6 +66,14 @@ pub(crate) fn unreserve_if_empty<P: Platform>(
     Ok(())
 }
 
+pub(crate) fn unreserve_stray_addresses<P: Platform>(slow: &mut SlowPath<'_, P>) -> Result<()> {
+    if let Some((base, bytes)) = slow.state.stray_addresses {
+        slow.checked(slow.vm()?.unreserve(base, bytes))?;
+        slow.state.stray_addresses = None;
+    }
+    Ok(())
+}
+
 /// Makes the idle pages that the policy picks stale, and returns how much of `amount` they cover.
 pub(crate) fn detach_idle<S: Storage>(
     heap: &mut Heap<S>,
@@ -108,7 +116,8 @@ pub(crate) fn release_idle<P: Platform>(
 pub(crate) fn release_leftovers<P: Platform>(slow: &mut SlowPath<'_, P>) -> Result<()> {
     let mut outcome = sweep(slow, OldMappings::Unmap)
         .and(cached::unmap_within(slow, 0..u64::MAX))
-        .and(imports::clear_leftovers(slow));
+        .and(imports::clear_leftovers(slow))
+        .and(unreserve_stray_addresses(slow));
     for mapping in slow.state.pages.indices() {
         if !slow.state.pages.has_unmapped_pages() {
             break;

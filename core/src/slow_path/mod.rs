@@ -77,6 +77,8 @@ pub(crate) struct SlowState<S: Storage> {
     pub(crate) imports: Imports<S>,
     /// For the allocator's own copies and frees; created on first use.
     pub(crate) service_stream: Option<StreamHandle>,
+    /// Addresses that no region came of, and that the driver would not take back.
+    pub(crate) stray_addresses: Option<(Address, u64)>,
     /// A guarded block and a byte beside it that was overwritten, for the next free to report.
     pub(crate) overrun: Option<(Address, Address)>,
 }
@@ -85,7 +87,7 @@ impl<S: Storage> SlowState<S> {
     pub(crate) fn new(storage: &mut S, capacity: &Capacity) -> Result<Self> {
         let pages = PageTable::new(storage, capacity.mappings)?;
         let imports = Imports::new(storage, capacity.imports)?;
-        Ok(Self { pages, imports, service_stream: None, overrun: None })
+        Ok(Self { pages, imports, service_stream: None, stray_addresses: None, overrun: None })
     }
 }
 

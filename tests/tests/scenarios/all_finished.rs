@@ -182,3 +182,16 @@ fn a_stream_that_stands_still_stops_neither_requests_nor_an_empty_trim() {
         rig.give_all(live);
     }
 }
+
+#[test]
+fn the_drivers_pool_is_told_late_but_the_stream_reuses_its_blocks_at_once() {
+    for seed in [0, 1] {
+        let device = mock(Profile::Cuda).address_seed(seed).build();
+        let rig = Rig::on(device, "cross_stream:all_finished,backend:cudaMallocAsync");
+        let [stream] = rig.streams();
+        let first = rig.churn(600 * MIB, stream);
+        rig.churn(PAGE, stream);
+        assert_eq!(rig.churn(590 * MIB, stream), first);
+        assert_eq!(rig.stats().host_waits, 0);
+    }
+}

@@ -246,6 +246,21 @@ impl<S: Storage> Arena<S> {
         self.blocks[block].next = core::mem::replace(&mut self.first_returning, block);
     }
 
+    /// Takes the first block that `suits`, among the `most` newest, off the chain of returning ones.
+    pub(in crate::heap) fn unchain_returning(
+        &mut self,
+        most: usize,
+        suits: impl Fn(&BlockSlot) -> bool,
+    ) -> Option<BlockIx> {
+        let block = self.chain(self.first_returning).take(most).find(|&it| suits(&self[it]))?;
+        let previous = self.chain(self.first_returning).take_while(|&it| it != block).last();
+        match previous {
+            Some(previous) => self.blocks[previous].next = self[block].next,
+            None => self.first_returning = self[block].next,
+        }
+        Some(block)
+    }
+
     /// Takes the whole chain of returning blocks.
     pub(in crate::heap) fn take_returning(&mut self) -> BlockIx {
         self.oldest_returning = u64::MAX;

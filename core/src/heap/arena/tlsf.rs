@@ -159,8 +159,13 @@ impl<S: Storage> Arena<S> {
         }
     }
 
-    pub(in crate::heap) fn set_quick_limit(&mut self, list: ListIx, size: u64) {
-        self.lists[list].quick_limit = size;
+    /// From now on, every block that is freed to this zone's lists merges at once.
+    pub(in crate::heap) fn stop_quick_lists(&mut self, shared: ListIx) {
+        let mut next = shared;
+        while let Some(list) = next.some() {
+            self.lists[list].quick_limit = 0;
+            next = self[list].next;
+        }
     }
 
     pub(in crate::heap) fn set_oldest_epoch(&mut self, list: ListIx, epoch: u64) {
