@@ -2,7 +2,7 @@
 
 use super::Allocator;
 use crate::heap::blocks::Freed;
-use crate::heap::{Handover, Kind, StreamIx, holds};
+use crate::heap::{Handover, Heap, Kind, StreamIx, holds};
 use crate::miss::{self, Target};
 use crate::platform::{Lock, Platform};
 use crate::slow_path::FastState;
@@ -36,7 +36,7 @@ impl<P: Platform> Allocator<P> {
     pub fn allocate_with(&self, request: Request) -> Result<Block> {
         if request.pool.is_none()
             && request.alignment == 1
-            && let Some(block) = self.unmerged(|heap| heap.hit(&request))
+            && let Some(block) = self.unless_forked(|heap| heap.hit(&request))
         {
             return Ok(block);
         }
@@ -53,9 +53,21 @@ impl<P: Platform> Allocator<P> {
         }
     }
 
+    /// A hit's access to the heap. It gives `None` rather than wait for a thread that a fork has
+    /// left behind.
+    #[inline(always)]
+    fn unless_forked<R>(&self, hit: impl FnOnce(&mut Heap<P::Storage>) -> Option<R>) -> Option<R> {
+        self.fast.with_unless(|| self.is_forked(), |FastState { heap, .. }| hit(heap)).flatten()
+    }
+
+    fn is_forked(&self) -> bool {
+        self.platform.require_own_process().is_err()
+    }
+
     #[cold]
     #[inline(never)]
     fn allocate_slowly(&self, request: Request) -> Result<Block> {
+        self.platform.require_own_process()?;
         let request = &request;
         self.with_room(request.wait, || {
             let (served, new_turn) = self.access().decide(|heap, policy| {
@@ -83,7 +95,7 @@ impl<P: Platform> Allocator<P> {
     /// ended. O(1); outside guard mode it never waits, and it cannot fail for a live block.
     #[inline]
     pub fn free(&self, block: Block) -> Result<()> {
-        let freed = self.unmerged(|heap| heap.block(&block).map(|found| heap.free(found)));
+        let freed = self.unless_forked(|heap| heap.block(&block).map(|found| heap.free(found)));
         if freed == Some(Freed::Cached) { Ok(()) } else { self.after_free(&block, freed) }
     }
 
@@ -100,6 +112,7 @@ impl<P: Platform> Allocator<P> {
     #[inline(never)]
     fn after_free(&self, block: &Block, freed: Option<Freed>) -> Result<()> {
         match freed {
+            _ if self.is_forked() => Ok(()),
             Some(freed) => self.finish_free(freed),
             None => Err(self.unmerged(|heap| heap.handle_error(block))),
         }
@@ -116,14 +129,17 @@ impl<P: Platform> Allocator<P> {
     /// ```
     #[inline]
     pub fn free_address(&self, address: Address) -> Result<()> {
-        let freed =
-            self.unmerged(|heap| heap.ordinary_block_at(address).map(|found| heap.free(found)));
+        let freed = self
+            .unless_forked(|heap| heap.ordinary_block_at(address).map(|found| heap.free(found)));
         if freed == Some(Freed::Cached) { Ok(()) } else { self.after_free_address(address, freed) }
     }
 
     #[cold]
     #[inline(never)]
     fn after_free_address(&self, address: Address, freed: Option<Freed>) -> Result<()> {
+        if self.is_forked() {
+            return Ok(());
+        }
         let again = || self.unmerged(|heap| heap.block_at(address).map(|found| heap.free(found)));
         self.finish_free(freed.map_or_else(again, Ok)?)
     }
@@ -196,6 +212,9 @@ impl<P: Platform> Allocator<P> {
     /// be freed by its address even if it was sealed.
     #[inline(never)]
     pub fn free_on(&self, block: Block, stream: StreamId) -> Result<()> {
+        if self.is_forked() {
+            return Ok(());
+        }
         let free = || {
             self.unmerged(|heap| {
                 let found = heap.block_or_error(&block)?;

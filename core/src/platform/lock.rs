@@ -13,6 +13,18 @@ pub trait Lock<T> {
     /// Runs `action` only if the lock can be had without waiting.
     fn try_with<R>(&self, action: impl FnOnce(&mut T) -> R) -> Option<R>;
 
+    /// [`with`](Self::with), unless the lock is held and `is_abandoned` says that its holder is
+    /// gone. A lock that cannot outlive its holder need not ask.
+    #[inline(always)]
+    fn with_unless<R>(
+        &self,
+        is_abandoned: impl FnOnce() -> bool,
+        action: impl FnOnce(&mut T) -> R,
+    ) -> Option<R> {
+        let _ = is_abandoned;
+        Some(self.with(action))
+    }
+
     /// Runs `action` with no locking, since nobody else can have the value.
     #[inline]
     fn with_mut<R>(&mut self, action: impl FnOnce(&mut T) -> R) -> R {
@@ -66,6 +78,11 @@ impl<T, R: Relax> SpinLock<T, R> {
     const LONGEST_PAUSE: u32 = 4096;
 
     #[cold]
+    fn contend_unless(&self, is_abandoned: impl FnOnce() -> bool) -> Option<SpinMutexGuard<'_, T>> {
+        (!is_abandoned()).then(|| self.contend())
+    }
+
+    #[cold]
     fn contend(&self) -> SpinMutexGuard<'_, T> {
         let mut pause = Self::FIRST_PAUSE;
         loop {
@@ -92,6 +109,19 @@ impl<T, R: Relax> Lock<T> for SpinLock<T, R> {
     #[inline(always)]
     fn with<U>(&self, action: impl FnOnce(&mut T) -> U) -> U {
         action(&mut self.0.try_lock().unwrap_or_else(|| self.contend()))
+    }
+
+    #[inline(always)]
+    fn with_unless<U>(
+        &self,
+        is_abandoned: impl FnOnce() -> bool,
+        action: impl FnOnce(&mut T) -> U,
+    ) -> Option<U> {
+        let mut value = match self.0.try_lock() {
+            Some(value) => value,
+            None => self.contend_unless(is_abandoned)?,
+        };
+        Some(action(&mut value))
     }
 
     fn try_with<U>(&self, action: impl FnOnce(&mut T) -> U) -> Option<U> {

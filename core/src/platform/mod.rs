@@ -33,6 +33,13 @@ pub trait Platform: Sized {
         core::hint::spin_loop();
     }
 
+    /// Fails if this process is a fork of the one that created the allocator. There, a request that
+    /// needs a held lock or the driver fails with this error, and such a free does nothing. Hits ask
+    /// only when they find the lock held. Keeping other calls out of a fork is the embedder's part.
+    fn require_own_process(&self) -> hal::Result<()> {
+        Ok(())
+    }
+
     /// Replaces the allocator's policy, for tests. This is not a stable interface.
     #[doc(hidden)]
     fn policy(&self) -> Option<&dyn crate::policy::Policy<Self::Storage>> {

@@ -53,7 +53,7 @@ pub extern "C" fn pagequilt_allocate(
 ) -> pagequilt_status {
     with(allocator, |allocator| {
         let address = required(address, "address")?;
-        address.write(pointer(allocator.in_own_process().allocate(size, stream.into())?.address()));
+        address.write(pointer(allocator.allocate(size, stream.into())?.address()));
         Ok(())
     })
 }
@@ -85,7 +85,7 @@ pub unsafe extern "C" fn pagequilt_allocate_with(
         if let Some(pool) = asked.pool.into() {
             request = request.in_pool(pool);
         }
-        address.write(pointer(allocator.in_own_process().allocate_with(request)?.address()));
+        address.write(pointer(allocator.allocate_with(request)?.address()));
         Ok(())
     })
 }
@@ -97,9 +97,7 @@ pub extern "C" fn pagequilt_free(
     allocator: pagequilt_allocator,
     address: *mut c_void,
 ) -> pagequilt_status {
-    ending(allocator, |allocator| {
-        Ok(allocator.in_own_process().free_address(arguments::address(address))?)
-    })
+    ending(allocator, |allocator| Ok(allocator.free_address(arguments::address(address))?))
 }
 
 /// Frees a block whose last use is on `stream`, and fences that stream unless it is long-lived.
@@ -124,7 +122,6 @@ pub extern "C" fn pagequilt_record_stream(
     stream: pagequilt_stream,
 ) -> pagequilt_status {
     with(allocator, |allocator| {
-        let allocator = allocator.in_own_process();
         let block = allocator.block_at(arguments::address(address))?;
         Ok(allocator.record_stream(&block, stream.into())?)
     })

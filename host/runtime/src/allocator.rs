@@ -13,8 +13,9 @@ use std::sync::Arc;
 ///
 /// # After a fork
 ///
-/// A forked child cannot use its parent's allocator. There, freeing and dropping succeed and do
-/// nothing, requests fail, and no call waits for a lock or reaches the driver.
+/// A forked child cannot use its parent's allocator. There, freeing and dropping succeed, a
+/// request fails unless the cache serves it at once, and no call waits for a lock or reaches the
+/// driver.
 #[derive(Debug)]
 #[repr(transparent)]
 pub struct Allocator(ManuallyDrop<pagequilt::Allocator<Os>>);
@@ -82,59 +83,51 @@ impl Allocator {
         self.0.platform().birthplace.is_an_ancestor()
     }
 
+    // The core keeps these safe in a forked child at no cost to a hit, so they skip `deref`'s check.
+
     /// [`pagequilt::Allocator::allocate`].
     #[inline(always)]
     pub fn allocate(&self, bytes: u64, stream: StreamId) -> Result<Block> {
-        self.allocate_with(Request::new(bytes, stream))
+        self.0.allocate(bytes, stream)
     }
 
     /// [`pagequilt::Allocator::allocate_with`].
     #[inline(always)]
     pub fn allocate_with(&self, request: Request) -> Result<Block> {
-        self.require_own_process()?;
         self.0.allocate_with(request)
     }
 
     /// [`pagequilt::Allocator::allocate_mut`].
     #[inline(always)]
     pub fn allocate_mut(&mut self, bytes: u64, stream: StreamId) -> Result<Block> {
-        self.require_own_process()?;
         self.0.allocate_mut(bytes, stream)
     }
 
     /// [`pagequilt::Allocator::free`].
     #[inline]
     pub fn free(&self, block: Block) -> Result<()> {
-        if self.is_inherited() { Ok(()) } else { self.0.free(block) }
+        self.0.free(block)
     }
 
     /// [`pagequilt::Allocator::free_mut`].
     #[inline]
     pub fn free_mut(&mut self, block: Block) -> Result<()> {
-        if self.is_inherited() { Ok(()) } else { self.0.free_mut(block) }
+        self.0.free_mut(block)
     }
 
     /// [`pagequilt::Allocator::free_address`].
     #[inline]
     pub fn free_address(&self, address: Address) -> Result<()> {
-        if self.is_inherited() { Ok(()) } else { self.0.free_address(address) }
+        self.0.free_address(address)
     }
 
     /// [`pagequilt::Allocator::free_on`].
     pub fn free_on(&self, block: Block, stream: StreamId) -> Result<()> {
-        if self.is_inherited() { Ok(()) } else { self.0.free_on(block, stream) }
+        self.0.free_on(block, stream)
     }
 
-    /// Skips the check for a fork, for the C library, whose handles end at one.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn in_own_process(&self) -> &pagequilt::Allocator<Os> {
-        &self.0
-    }
-
-    #[inline(always)]
     pub(crate) fn require_own_process(&self) -> Result<()> {
-        self.0.platform().birthplace.require_here()
+        Ok(self.0.platform().birthplace.require_here()?)
     }
 
     pub(crate) fn new(inner: pagequilt::Allocator<Os>) -> Self {

@@ -1,8 +1,8 @@
 //! What an allocator becomes in a forked child.
 //!
 //! The child has only the thread that forked, so a lock that another held stays held, over state
-//! that is half changed. Nor may the child use the driver. So every call on an inherited allocator
-//! goes to an inert one instead, which has no memory, streams or device.
+//! that is half changed. Nor may the child use the driver. The core sees to requests and frees.
+//! Every other call goes to an inert allocator instead, which has no memory, streams or device.
 
 use crate::config::Backing;
 use crate::hal::{self, DriverError, ErrorKind, FenceHandle, StreamHandle};
@@ -13,9 +13,6 @@ use std::sync::{Arc, OnceLock};
 
 /// How many forks lie between this process and the first that opened an allocator.
 static FORKS: AtomicU32 = AtomicU32::new(0);
-
-const REFUSAL: DriverError =
-    DriverError::new(ErrorKind::Unsupported, "using the parent's device after a fork", 0);
 
 static INERT: OnceLock<pagequilt::Allocator<Os>> = OnceLock::new();
 
@@ -33,9 +30,8 @@ impl Birthplace {
         self.0 != FORKS.load(Ordering::Relaxed)
     }
 
-    #[inline(always)]
-    pub(crate) fn require_here(self) -> Result<()> {
-        if self.is_an_ancestor() { Err(REFUSAL.into()) } else { Ok(()) }
+    pub(crate) fn require_here(self) -> hal::Result<()> {
+        if self.is_an_ancestor() { refused() } else { Ok(()) }
     }
 }
 
@@ -76,7 +72,7 @@ fn new_inert() -> Result<pagequilt::Allocator<Os>> {
 struct NoDevice;
 
 fn refused<T>() -> hal::Result<T> {
-    Err(REFUSAL)
+    Err(DriverError::new(ErrorKind::Unsupported, "using the parent's device after a fork", 0))
 }
 
 impl hal::Device for NoDevice {

@@ -55,6 +55,10 @@ impl Platform for Os {
         std::thread::yield_now();
     }
 
+    fn require_own_process(&self) -> hal::Result<()> {
+        self.birthplace.require_here()
+    }
+
     fn reclaim(&self, allocator: &pagequilt::Allocator<Self>, bytes: u64) -> bool {
         if callbacks::is_inside(self, |callback| callback == Callback::Reclaim) {
             return false;
