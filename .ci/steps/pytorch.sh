@@ -28,5 +28,5 @@ test_with() {
 }
 
 test_with "torch==$newest.*" lightning==2.6.6 ray==2.61.0
-test_with "torch==$oldest.*"
 tests/released/pytorch.sh -n "$(nproc)"
+test_with "torch==$oldest.*"
