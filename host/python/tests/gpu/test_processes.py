@@ -2,6 +2,8 @@
 
 import os
 import resource
+import socket
+import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -46,6 +48,11 @@ def marks_in(tensor):
 
 def open_descriptors():
     return len(os.listdir("/proc/self/fd"))
+
+
+def end_of_handle(sent):
+    """The last page's descriptor, the socket's name, the secret and the newest offer."""
+    return struct.unpack("=i3Q", sent[1].removesuffix(b"pagequilt 1.")[-28:])
 
 
 def double_and_answer(pipe, installed):
@@ -239,6 +246,40 @@ def test_more_pages_can_be_sent_than_the_soft_limit_on_descriptors():
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (open_descriptors() + 50, hard))
     assert marks_in(receive_here(send(tensor))[-1:]) == {5}
+
+
+@pytest.mark.settings("large_page_size:2MiB")
+def test_the_descriptors_of_sent_tensors_leave_room_to_receive_one():
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if hard < 4096:
+        pytest.skip("the hard limit on descriptors is too low")
+    tensor = empty(2200 * MIB)
+    tensor[-1:].copy_(torch.tensor([5]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
+    assert marks_in(receive_here(send(tensor))[-1:]) == {5}
+
+
+def test_a_descriptor_is_given_only_for_the_secret_and_only_if_it_is_a_pages():
+    page, name, secret, newest = end_of_handle(send(_tensor := empty(MIB)))
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as asker:
+        asker.settimeout(60)
+        asker.bind("")
+        asker.connect(f"\0pagequilt-{name}")
+        for shown, wanted in [(secret ^ 1, page), (secret, asker.fileno()), (secret, page)]:
+            asker.send(struct.pack("=3Qq", name, shown, newest, wanted))
+        # The first request gets no answer at all.
+        assert [len(socket.recv_fds(asker, 1, 1)[1]) for _ in range(2)] == [0, 1]
+
+
+def test_a_forked_child_does_not_hold_the_pages_of_a_sent_tensor():
+    sent = send(tensor := filled(MIB, 4))
+    link = f"/proc/self/fd/{end_of_handle(sent)[0]}"
+    if (child := os.fork()) == 0:
+        del tensor
+        os._exit(os.path.lexists(link))
+    assert os.waitpid(child, 0)[1] == 0
+    assert os.path.lexists(link)
+    assert marks_in(receive_here(sent)) == {4}
 
 
 @pytest.mark.settings("large_page_size:2MiB")

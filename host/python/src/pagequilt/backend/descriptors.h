@@ -35,8 +35,12 @@ class Descriptor {
   int number_;
 };
 
+// How many descriptors this process keeps open for the tensors that it has sent.
+inline std::atomic<size_t> offered_descriptors{0};
+
 // Raises the soft limit, as far as allowed, so that the program keeps all that it had.
-inline void make_room_for_descriptors(size_t count) {
+inline void make_room_for_descriptors(size_t more) {
+  const size_t count = offered_descriptors + more;
   rlimit limit;
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
   static const rlim_t programs = std::max<rlim_t>(limit.rlim_cur, FD_SETSIZE);
@@ -106,8 +110,13 @@ class Offers {
   class Offer {
    public:
     Offer(Descriptor descriptor, uint64_t serial)
-        : descriptor(std::move(descriptor)), serial(serial) {}
-    ~Offer() { instance().withdraw(descriptor.number()); }
+        : descriptor(std::move(descriptor)), serial(serial) {
+      offered_descriptors++;
+    }
+    ~Offer() {
+      instance().withdraw(descriptor.number());
+      offered_descriptors--;
+    }
 
     const Descriptor descriptor;
     const uint64_t serial;
@@ -120,10 +129,7 @@ class Offers {
   }
 
   // Call it before opening a descriptor to offer.
-  void make_room() {
-    std::lock_guard lock(mutex_);
-    make_room_for_descriptors(serials_.size() + 2);
-  }
+  void make_room() const { make_room_for_descriptors(2); }
 
   std::unique_ptr<Offer> offer(Descriptor opened) {
     // The numbers that `select` can watch are left to the program, if there are others.
@@ -140,12 +146,20 @@ class Offers {
   Offers() {
     wire::checked(wire::at_name(bind, socket_, name_), "name a socket");
     std::thread([this] { serve(); }).detach();
-    // A child has no such thread, and would keep receivers waiting once this process had gone.
-    static const int inherited = socket_.number();
-    pthread_atfork(nullptr, nullptr, [] {
-      static bool is_closed = false;
-      if (!std::exchange(is_closed, true)) close(inherited);
-    });
+    static Offers* const self = this;
+    pthread_atfork([] { self->mutex_.lock(); }, [] { self->mutex_.unlock(); },
+                   [] {
+                     self->close_in_child();
+                     self->mutex_.unlock();
+                   });
+  }
+
+  // A forked child has no thread to answer, and would keep receivers waiting once its parent had
+  // gone. Its copy of a page's descriptor would keep that page from going back to the device.
+  void close_in_child() {
+    if (std::exchange(is_closed_, true)) return;
+    close(socket_.number());
+    for (const auto& [descriptor, serial] : serials_) close(descriptor);
   }
 
   void withdraw(int descriptor) {
@@ -193,6 +207,7 @@ class Offers {
   std::mutex mutex_;
   std::unordered_map<int, uint64_t> serials_;
   uint64_t offered_ = 0;
+  bool is_closed_ = false;
 };
 
 // Asks another process for the descriptors that have these numbers there.
