@@ -85,6 +85,7 @@ fn extra(
         }
         35 if has(8) => Op::Pool(PoolOp::Pause { pool: u.arbitrary()?, save: u.arbitrary()? }),
         36..38 if has(8) => Op::Pool(PoolOp::Resume(u.arbitrary()?)),
+        38 if has(9) => Op::Pool(PoolOp::LeaveScopes(u.arbitrary()?)),
         _ => return Ok(None),
     }))
 }

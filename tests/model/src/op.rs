@@ -216,6 +216,9 @@ pub enum PoolOp {
     /// Something else in the process takes every range that is given up, or gives them all back.
     #[arbitrary(skip)]
     ContestAddresses(bool),
+    /// Opens a route and a capture with their guards, and leaves early, which drops both.
+    #[arbitrary(skip)]
+    LeaveScopes(u8),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Arbitrary)]

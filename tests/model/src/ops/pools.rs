@@ -74,6 +74,7 @@ impl Model {
                     self.shadow.routes.push((route, pool, stream));
                 }
             }
+            PoolOp::LeaveScopes(nth) => self.leave_scopes(self.shadow.pool(nth)),
             PoolOp::EndRoute(nth) => self.end_route(nth),
             PoolOp::Pause { pool, save } => self.pause(self.shadow.pool(pool), save),
             PoolOp::ContestAddresses(true) => {
@@ -168,6 +169,22 @@ impl Model {
         let (route, ..) = self.shadow.routes.remove(at);
         self.call(|allocator| allocator.end_route(route)).expect("the route was open");
         self.ended.route = Some(route);
+    }
+
+    /// The audit then finds the pool's references and the device's fences as they were.
+    fn leave_scopes(&mut self, pool: Place) {
+        let slot = &self.shadow.pools[pool];
+        let (id, capturable) = (slot.id, pool != 0 && !slot.paused && slot.kind != Kind::Ordered);
+        let expected = self.shadow.references(pool) + 1 + u32::from(capturable);
+        let answer = self.call(|allocator| {
+            let _route = allocator.scoped_route(id, None)?;
+            let _capture = capturable.then(|| allocator.scoped_capture(id)).transpose()?;
+            allocator.pool_stats(id)
+        });
+        if let Some(within) = self.accept(answer) {
+            assert_eq!(within.references, expected, "each guard holds the pool");
+            self.shadow.pools[pool].graph |= capturable;
+        }
     }
 
     fn can_pause(&self, pool: Place) -> bool {
