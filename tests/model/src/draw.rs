@@ -105,7 +105,9 @@ pub(crate) fn program(bytes: &[u8], faults: Faults) -> Program {
         } else {
             ordinary(u, code, families, faults)
         };
-        ops.extend(op.ok().flatten());
+        // A fuzzer would soon fill its inputs with these, and spend its time on little else.
+        let is_slow = |op: &Op| matches!(op, Op::Care(CareOp::EvictMany { .. }));
+        ops.extend(op.ok().flatten().filter(|op| !is_slow(op) || !ops.iter().any(is_slow)));
     }
     Program { setup, ops, abrupt }
 }
