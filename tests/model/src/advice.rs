@@ -24,9 +24,9 @@ impl Model {
         }
         // Whole idle segments would have made room, had a capture not forbidden freeing them.
         if kind == Kind::Segments
-            && self.shadow.capture.is_some()
+            && self.shadow.capture.is_some_and(|capture| capture.id.is_some())
             && self.undisturbed()
-            && report.pending + report.stranded == 0
+            && report.pending == 0
         {
             let room = report.limit.saturating_sub(report.reserved - self.idle_bytes(None));
             let capture_is_cause = report.reserved + report.requested > report.limit

@@ -7,8 +7,7 @@ impl Model {
     /// Memory that was cached under a higher limit must not serve requests past a lower one.
     pub(crate) fn assert_served_within_limit(&self, pool: Place) {
         let counts = |pool: Place| {
-            !self.shadow.pools[pool].paused
-                && !matches!(self.shadow.pools[pool].kind, Kind::Arena | Kind::Ordered)
+            !self.shadow.pools[pool].paused && self.shadow.pools[pool].kind != Kind::Arena
         };
         let blocks = self.shadow.blocks.iter().map(|block| &block.data);
         let all = blocks.chain(self.shadow.buffers.iter().map(|buffer| &buffer.data));

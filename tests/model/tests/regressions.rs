@@ -187,8 +187,10 @@ fn a_lowered_limit_bounds_what_the_cache_serves_and_keeps() {
 #[test]
 fn the_memory_of_abandoned_streams_does_not_pile_up() {
     let job = Job { size: 0, foreign: true, last_use: LastUse::Own, ending: Ending::Abandoned };
-    for lag in [Lag::Idle, Lag::Manual] {
-        run(|setup| setup.lag = lag, &[Repeat(job)]);
+    for mode in [CrossStream::Finished, CrossStream::Wait, CrossStream::AllFinished] {
+        for lag in [Lag::Idle, Lag::Manual] {
+            run(|setup| (setup.lag, setup.config.cross_stream) = (lag, mode), &[Repeat(job)]);
+        }
     }
 }
 
@@ -254,4 +256,49 @@ fn a_capture_that_keeps_idle_segments_from_being_freed_is_named() {
     let (large, finish) = (allocate(0, Size::Share(255)), Care(CareOp::Synchronize));
     let ops = [large, large, free(0), free(0), finish, capture, large];
     run(|setup| setup.config.backing = Backing::Plain, &ops);
+}
+
+#[test]
+fn a_segment_that_no_live_block_uses_is_not_blamed_as_stranded() {
+    let adjust = |setup: &mut Setup| {
+        (setup.total_bytes, setup.address_seed) = (160 * MIB, 4);
+        (setup.config.backing, setup.config.limit) = (Backing::Plain, Limit::Fraction(0.5));
+        setup.config.large_page_size = 8 * MIB;
+    };
+    let options = Options { patience: Patience::NoHostWait, ..Options::default() };
+    let first = AllocateWith { stream: 0, size: Size::Share(150), options };
+    let (second, capture) = (allocate(0, Size::Quarters(93)), Graph(GraphOp::BeginWithoutPool(1)));
+    run(adjust, &[first, second, capture, free(0), allocate(1, Size::Quarters(239))]);
+}
+
+#[test]
+fn the_limit_bounds_ordered_blocks_while_the_drivers_pool_is_past_it() {
+    let adjust = |setup: &mut Setup| {
+        (setup.total_bytes, setup.config.large_page_size) = (128 * MIB, 4 * MIB);
+        (setup.config.backing, setup.config.limit) = (Backing::Ordered, Limit::Fraction(0.5));
+    };
+    let before = [allocate(0, Size::Quarters(20)), allocate(0, Size::Share(113)), free(0)];
+    let after = [
+        Stream(StreamOp::Create),
+        allocate(1, Size::Pages(5, 50)),
+        allocate(2, Size::Quarters(12)),
+    ];
+    run(adjust, &[before, after].concat());
+}
+
+#[test]
+fn a_reservation_that_lands_on_a_paused_pools_addresses_is_not_leaked() {
+    let fail_once = |call| {
+        Fail(Failure { after: 0, of: Calls::Named(call), with: Cause::Other, repeats: false })
+    };
+    let options = Options { pool: Some(1), ..Options::default() };
+    let ops = [
+        Pool(PoolOp::CreatePaged),
+        AllocateWith { stream: 0, size: Size::Small(1), options },
+        fail_always(Calls::Named(Call::ReserveAt)),
+        Pool(PoolOp::Pause { pool: 1, save: false }),
+        fail_once(Call::Unreserve),
+        allocate(0, Size::Small(1)),
+    ];
+    run(|setup| setup.profile = Profile::Hip72, &ops);
 }

@@ -90,7 +90,7 @@ impl Model {
         let config = &self.setup.config;
         let fences_device = config.device_fence && self.device.device_fences().is_some();
         let keeps_caches = match config.cross_stream {
-            CrossStream::Never | CrossStream::Wait => true,
+            CrossStream::Never => true,
             CrossStream::AllFinished => !fences_device,
             _ => false,
         };
