@@ -125,7 +125,8 @@ impl Model {
             Source::Arena => {
                 let bytes = self.setup.total_bytes / 8;
                 let Some(Ok(base)) = self.device.plain_memory().map(|it| it.allocate(bytes)) else {
-                    return;
+                    // The device may have counted it before it found no addresses.
+                    return self.device.reset_peak();
                 };
                 self.arenas.push((base, bytes));
                 Backing::Arena { base, bytes }
