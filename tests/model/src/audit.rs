@@ -225,7 +225,8 @@ impl Model {
         self.allocator.set_floor(0);
         let trimmed = self.allocator.synchronize().and_then(|()| self.allocator.trim());
         self.faulted = false;
-        if self.accept(trimmed).is_some() && !self.shadow.pools[0].paused {
+        let had_to_trim = !self.shadow.pools[0].paused && !self.setup.foolish_policy;
+        if self.accept(trimmed).is_some() && had_to_trim {
             let kept = self.allocator.stats().reserved_bytes.all.current - self.in_arenas();
             let leaks = self.device.quirks().contains(Quirks::RELEASE_LEAKS);
             assert!(kept == 0 || leaks, "{kept} bytes stay after a trim: {:#?}", self.listing());

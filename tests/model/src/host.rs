@@ -1,10 +1,12 @@
 //! The platform: tables on the heap, a reclaim hook, and a custom backing that keeps a ledger.
 
 use crate::Setup;
+use crate::foolish::Foolish;
 use crate::locks::{self, Watched};
 use crate::shadow::Shadow;
 use pagequilt::hal::{self, Device, DriverError, ErrorKind, StreamHandle};
 use pagequilt::platform::{Slot, Storage};
+use pagequilt::policy::Policy;
 use pagequilt::{Address, Block, Platform};
 use pagequilt_hal_mock::MockDevice;
 use std::cell::{Cell, RefCell};
@@ -15,7 +17,12 @@ pub(crate) type Allocator = pagequilt::Allocator<Host>;
 
 /// Every allocator that a program runs on is made here.
 pub(crate) fn open(around: Rc<Surroundings>, setup: &Setup) -> pagequilt::Result<Allocator> {
-    Allocator::new(Host(around), &setup.config, &setup.capacity(), OnHeap)
+    Allocator::new(
+        Host(around, setup.foolish_policy.then(Foolish::new)),
+        &setup.config,
+        &setup.capacity(),
+        OnHeap,
+    )
 }
 
 pub(crate) struct OnHeap;
@@ -85,7 +92,7 @@ impl Surroundings {
     }
 }
 
-pub(crate) struct Host(pub(crate) Rc<Surroundings>);
+pub(crate) struct Host(pub(crate) Rc<Surroundings>, Option<Foolish>);
 
 fn assert_unlocked() {
     assert!(!locks::fast_is_held() && !locks::slow_is_held(), "a hook ran under a lock");
@@ -99,6 +106,10 @@ impl Platform for Host {
 
     fn device(&self) -> &MockDevice {
         &self.0.device
+    }
+
+    fn policy(&self) -> Option<&dyn Policy<OnHeap>> {
+        self.1.as_ref().map(|policy| policy as _)
     }
 
     fn reclaim(&self, allocator: &Allocator, _bytes: u64) -> bool {

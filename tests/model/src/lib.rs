@@ -14,6 +14,7 @@ mod advice;
 mod audit;
 mod collection;
 mod draw;
+mod foolish;
 mod held;
 mod host;
 pub mod inputs;

@@ -285,7 +285,7 @@ impl Model {
 
     /// Whether the last call can be held to finding all the memory that there was.
     pub(crate) fn had_to_be_thrifty(&self) -> bool {
-        self.setup.judges_policy && self.undisturbed()
+        !self.setup.foolish_policy && self.undisturbed()
     }
 
     /// Whether the allocator was free to wait for all work that it knows of.

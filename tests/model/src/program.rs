@@ -107,7 +107,7 @@ impl Program {
                 )*};
             }
             reset!(compares_looks, undeclared_uses, config.device_fence, config.exportable);
-            reset!(address_space, integrated);
+            reset!(address_space, integrated, foolish_policy);
             reset!(profile, lag, address_seed, scarce_addresses, tables, total_bytes, granularity);
             reset!(config.backing, config.cross_stream, config.limit, config.slack, config.quantum);
             reset!(ranks, config.shareable, config.double_map, config.guard, config.max_split_size);

@@ -53,8 +53,8 @@ pub struct Setup {
     pub undeclared_uses: bool,
     /// Whether the program is run again with looks at the statistics, which must change nothing.
     pub compares_looks: bool,
-    /// Whether wasting memory is a failure too. Any policy must pass without this.
-    pub judges_policy: bool,
+    /// Whether the allocator has a foolish policy. It may then waste memory, and do nothing worse.
+    pub foolish_policy: bool,
 }
 
 impl Default for Setup {
@@ -75,7 +75,7 @@ impl Default for Setup {
             config,
             undeclared_uses: false,
             compares_looks: false,
-            judges_policy: true,
+            foolish_policy: false,
         }
     }
 }
@@ -136,12 +136,13 @@ impl Setup {
         self.compares_looks = looks % 8 == 7;
         self.config.exportable =
             [Exportable::No, Exportable::Auto, Exportable::Yes][usize::from(exportable % 3)];
-        let [profile, addresses, integrated] = header.arbitrary::<[u8; 3]>()?;
+        let [profile, addresses, integrated, policy] = header.arbitrary::<[u8; 4]>()?;
         let newer = Profile::ALL.get(FIRST_PROFILES + usize::from(!profile % 16));
         self.profile = newer.copied().unwrap_or(self.profile);
         let devices = [3, 10, 40][usize::from(addresses / 8 % 3)];
         self.address_space = (addresses % 8 == 7).then_some(devices * self.total_bytes);
         self.integrated = integrated % 16 == 15;
+        self.foolish_policy = policy % 8 == 7;
         Ok(())
     }
 

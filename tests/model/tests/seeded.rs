@@ -75,3 +75,21 @@ fn a_program_gets_the_same_addresses_and_driver_calls_each_time() {
     }
     assert!(blocks > 200, "the journals list only {blocks} blocks");
 }
+
+#[test]
+fn a_foolish_policy_corrupts_nothing() {
+    run(7000..7150, Faults::On, |Program { setup, .. }| setup.foolish_policy = true);
+}
+
+#[test]
+fn a_foolish_policy_holds_more_than_the_standard_one() {
+    let held_over_time = |foolish_policy| -> u64 {
+        let setup = Setup { foolish_policy, ..Setup::default() };
+        let program =
+            |seed| Program { setup: setup.clone(), ..Program::from_seed(seed, Faults::Off) };
+        let entries = (8000..8030).flat_map(|seed| program(seed).journal());
+        entries.map(|entry| if let Entry::Holds { bytes, .. } = entry { bytes } else { 0 }).sum()
+    };
+    let [standard, foolish] = [false, true].map(held_over_time);
+    assert!(foolish > standard, "{foolish} is no more than {standard}");
+}

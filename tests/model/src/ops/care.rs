@@ -112,7 +112,7 @@ impl Model {
         let answer = self.contended(|allocator| allocator.trim());
         let Some(returned) = self.accept(answer).filter(|_| self.undisturbed()) else { return };
         assert_eq!(returned, before.saturating_sub(self.reserved()), "trim says what went back");
-        if self.floor == 0 && self.could_wait() {
+        if self.floor == 0 && self.could_wait() && self.had_to_be_thrifty() {
             assert_eq!(self.idle_bytes(None), 0, "idle memory stays after a trim");
         }
     }

@@ -106,7 +106,7 @@ impl Model {
             Kind::Ordered => return u64::MAX,
             _ => config.large_page_size,
         };
-        if keeps_caches || unfenced || config.slack > 1.0 || !self.setup.judges_policy {
+        if keeps_caches || unfenced || config.slack > 1.0 || self.setup.foolish_policy {
             return u64::MAX;
         }
         MOST_HELD * bytes.next_multiple_of(config.small_page_size) + unit
