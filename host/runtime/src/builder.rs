@@ -27,7 +27,7 @@ impl Builder {
     }
 
     /// Room for four million live blocks, 4,096 streams, 16,384 pools and a history of a million
-    /// events. That is about 1.3 GB of addresses, of which only what is used takes memory.
+    /// events. That is about 1.6 GiB of addresses, of which only what is used takes memory.
     pub fn default_capacity() -> Capacity {
         let mut capacity = Capacity::for_budget(1 << 40, 1 << 22, 4096);
         (capacity.regions, capacity.holds) = (1 << 18, 1 << 22);
