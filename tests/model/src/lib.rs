@@ -7,7 +7,7 @@
 //! - an answer or an error that the shadow does not expect;
 //! - blocks that overlap, or anything in the mock's verdict, such as a race or a leak;
 //! - a broken invariant, or statistics that differ from the shadow or from the mock's books;
-//! - memory held past the limit, or a refusal of a request that could have fitted;
+//! - memory that is held past the limit or piles up, or a refusal of a request that could have fitted;
 //! - a driver call, a wait or a hook where none is allowed, or a call that does not end.
 
 mod advice;

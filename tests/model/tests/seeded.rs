@@ -1,8 +1,12 @@
 //! Random programs from fixed seeds. The `explore` example runs more of them.
 
+use fastrand::Rng;
 use pagequilt::config::CrossStream;
 use pagequilt_hal_mock::Profile;
-use pagequilt_model::{Entry, Faults, Intrusion, Op, Program, Setup, Tables};
+use pagequilt_model::{
+    Entry, Faults, FreeBy, GrowableOp, Intrusion, Op, Options, PoolOp, Program, Setup, Size, Tables,
+};
+use std::cell::RefCell;
 use std::ops::Range;
 
 fn run(seeds: Range<u64>, faults: Faults, adjust: impl Fn(&mut Program)) {
@@ -16,6 +20,15 @@ fn run(seeds: Range<u64>, faults: Faults, adjust: impl Fn(&mut Program)) {
         }
     }
     assert!(operations > 20 * (seeds.end - seeds.start), "too few of the programs ran");
+}
+
+/// Programs of only a few kinds of operation, which reach what the usual mix seldom does.
+fn run_narrow(setup: &Setup, first: Op, draw: impl Fn(&mut Rng) -> Op) {
+    let rng = RefCell::new(Rng::with_seed(0));
+    run(0..20, Faults::Off, |program| {
+        let rest = (0..40).map(|_| draw(&mut rng.borrow_mut()));
+        (program.setup, program.ops) = (setup.clone(), [first].into_iter().chain(rest).collect());
+    });
 }
 
 #[test]
@@ -43,6 +56,32 @@ fn pages_move_safely_under_every_cross_stream_mode() {
             (setup.config.cross_stream, setup.config.slack) = (cross_stream, 0.0);
         });
     }
+}
+
+#[test]
+fn pages_pass_safely_between_pools_under_undeclared_readers() {
+    let mut setup = Setup::default();
+    setup.follow_pytorchs_rule();
+    setup.config.slack = 0.0;
+    run_narrow(&setup, Op::Pool(PoolOp::CreatePaged), |rng| match rng.u8(..3) {
+        0 => {
+            let options = Options { pool: Some(rng.u8(..)), ..Options::default() };
+            Op::AllocateWith { stream: 0, size: Size::Pages(rng.u8(..2), 0), options }
+        }
+        1 => Op::UseUndeclared { block: rng.u8(..), reader: rng.u8(..) },
+        _ => Op::Free { block: rng.u8(..), by: FreeBy::Handle },
+    });
+}
+
+#[test]
+fn a_buffer_shrinks_and_grows_safely_under_its_readers() {
+    let create = GrowableOp::Create { stream: 0, pool: 0, large_pages: false, max: 32 };
+    run_narrow(&Setup::default(), Op::Growable(create), |rng| match rng.u8(..8) {
+        0..3 => Op::Growable(GrowableOp::Grow { buffer: 0, len: rng.u8(..) }),
+        3..6 => Op::Growable(GrowableOp::Shrink { buffer: 0, len: rng.u8(..) }),
+        6 => Op::Growable(GrowableOp::Use { buffer: 0, stream: rng.u8(..) }),
+        _ => Op::Advance { stream: rng.u8(..), steps: rng.u8(..) },
+    });
 }
 
 #[test]
