@@ -39,9 +39,12 @@ pub(crate) fn fence_stream<P: Platform>(
 ) -> Result<bool> {
     let (active, handle, epoch) = slow.heap(|heap| {
         let (view, slot) = (heap.view(), &heap[stream]);
-        // Where frees wait for the whole device, a stream's own fences only end its holds.
-        let behind =
-            slot.is_behind() && (!view.timeline().awaits_all_streams() || slot.has_holds());
+        // Where frees wait for the whole device, a stream's own fences only end its holds, or
+        // stand in for a synchronisation that is not allowed.
+        let behind = slot.is_behind()
+            && (!view.timeline().awaits_all_streams()
+                || slot.has_holds()
+                || !view.timeline().may_wait_for_every_stream());
         let has_work = behind || slot.is_retired() || !slot.fences().is_empty();
         let handle = progress::may_touch(view, stream, caller).then(|| slot.handle());
         let is_due = handle.is_some() && behind && slot.needs_fence() && slot.can_add_fence();

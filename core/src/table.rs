@@ -72,7 +72,7 @@ impl<S: Storage, T: Entry> Table<S, T> {
         self.untouched
     }
 
-    pub(crate) fn need(&self, count: u32) -> Result<()> {
+    pub(crate) fn require(&self, count: u32) -> Result<()> {
         if self.available < count { Err(Error::TableFull(T::TABLE)) } else { Ok(()) }
     }
 
@@ -91,7 +91,7 @@ impl<S: Storage, T: Entry> Table<S, T> {
     }
 
     pub(crate) fn insert(&mut self, entry: T) -> Result<T::Index> {
-        self.need(1)?;
+        self.require(1)?;
         let index = self.take();
         self[index] = entry;
         Ok(index)

@@ -1,5 +1,6 @@
 //! Every number that trades memory against time, with its reason. None is needed for a right
-//! result. docs/architecture.md says how to judge a change.
+//! result. The sizes of pages are settings, and a data structure keeps its own dimensions.
+//! docs/architecture.md says how to judge a change.
 
 use crate::MIB;
 
@@ -12,22 +13,33 @@ pub(crate) const CLASSES: usize = 3;
 /// The largest small request. It is PyTorch's, whose statistics are split at this size.
 pub(crate) const SMALL_MAX: u64 = MIB;
 
-/// A small pool stays on small pages up to twice as long while one part in this many is idle:
-/// pages that queued work still uses could not be released, only held twice.
-pub(crate) const IDLE_SHARE: u64 = 16;
+/// A medium request is up to one part in this many of a large page. A bigger one strands less than
+/// it uses.
+pub(crate) const MEDIUM_DIVISOR: u64 = 2;
+
+/// A small pool stays on small pages `SMALL_POOL_STRETCH` times as long while one part in this many
+/// is idle: pages that queued work still uses could not be released, only held twice.
+pub(crate) const IDLE_DIVISOR: u64 = 16;
+pub(crate) const SMALL_POOL_STRETCH: u64 = 2;
+
+/// A large request goes to small pages, which cost more calls, only if idle ones cover one part in
+/// this many of it.
+pub(crate) const COVERED_DIVISOR: u64 = 2;
 
 /// Medium blocks get regions of their own while the large pages that they could strand exceed one
-/// part in this many of the peak, and for good once the bytes that they do strand exceed the next.
-pub(crate) const EXPOSED_SHARE: u64 = 4;
-pub(crate) const STRANDED_SHARE: u64 = 12;
+/// part in this many of the peak.
+pub(crate) const EXPOSED_DIVISOR: u64 = 4;
+
+/// They keep them for good once the bytes that they do strand exceed one part in this many.
+pub(crate) const STRANDED_DIVISOR: u64 = 12;
 
 /// Below a peak of this many large pages, whole pages are too coarse a measure of that.
 pub(crate) const LEAST_SURVEYED_PAGES: u64 = 128;
 
 /// That survey visits every block, so it waits this many misses, and one more for each so many
 /// block slots.
-pub(crate) const MISSES_A_SURVEY: u64 = 4;
-pub(crate) const BLOCKS_A_MISS: u64 = 128;
+pub(crate) const MISSES_PER_SURVEY: u64 = 4;
+pub(crate) const BLOCKS_PER_MISS: u64 = 128;
 
 // The budget.
 
@@ -35,23 +47,26 @@ pub(crate) const BLOCKS_A_MISS: u64 = 128;
 /// A phase of small blocks and one of large blocks would otherwise hold both.
 pub(crate) const GROWTH_BOUND: f64 = 1.10;
 
+/// Streams keep their own caches while the slack would hold the whole job this many times more.
+pub(crate) const ROOMY_IN_JOBS: u64 = 2;
+
 /// Old addresses may reach this multiple of the peak in use. They pile up behind a stream that
 /// stands still; a job that only lags stays under six.
 pub(crate) const STALE_BOUND: u64 = 8;
 
 /// Before it grows, a miss turns to the whole device once one part in this many of the peak waits
 /// for streams that cannot be fenced.
-pub(crate) const OUT_OF_REACH_SHARE: u64 = 8;
+pub(crate) const OUT_OF_REACH_DIVISOR: u64 = 8;
 
 // Streams.
 
 /// Streams compete if one grows while others have one part in this many of the peak idle, but
 /// unfinished, as in prefetch_overlap.
-pub(crate) const UNFINISHED_SHARE: u64 = 8;
+pub(crate) const UNFINISHED_DIVISOR: u64 = 8;
 
 /// A stream with less idle than the request, and than one part in this many of the peak, is not
 /// hoarding.
-pub(crate) const WORTH_MOVING_SHARE: u64 = 32;
+pub(crate) const WORTH_MOVING_DIVISOR: u64 = 32;
 
 /// Streams have stopped competing after this many misses in a row at which no other was behind.
 pub(crate) const CALM_MISSES: u32 = 256;
@@ -75,6 +90,9 @@ pub(crate) const FITS_TRIED: usize = 8;
 /// Blocks that wait to go back to the driver's pool, which their stream looks at for one to reuse.
 pub(crate) const RETURNS_TRIED: usize = 256;
 
+/// Donors that the policy names at once. After a full batch, it is asked for another.
+pub(crate) const DONORS_PER_BATCH: usize = 64;
+
 /// Enough of a list's largest blocks to tell roughly how much it holds.
 pub(crate) const BLOCKS_COUNTED: usize = 64;
 
@@ -87,9 +105,9 @@ pub(crate) const REGION_IN_LIMITS: u64 = 8;
 pub(crate) const SHAREABLE_REGION_PAGES: u64 = 32;
 
 /// A process has 128 TiB of addresses, for up to eight devices and thousands of pools. A private
-/// pool's region takes one part in `ADDRESS_SHARE` of what is left of this much.
+/// pool's region takes one part in `ADDRESS_DIVISOR` of what is left of this much.
 pub(crate) const PRIVATE_ADDRESSES: u64 = 8 << 40;
-pub(crate) const ADDRESS_SHARE: u64 = 32;
+pub(crate) const ADDRESS_DIVISOR: u64 = 32;
 
 /// It is never less than this multiple of the pool, nor than this size, so regions stay few.
 pub(crate) const REGION_IN_POOLS: u64 = 4;
@@ -97,8 +115,8 @@ pub(crate) const SMALLEST_REGION: u64 = 256 * MIB;
 
 /// Cached mappings may be this multiple of the pages, while one part in the next of their table
 /// is in use.
-pub(crate) const CACHED_MAPPINGS_A_PAGE: u64 = 2;
-pub(crate) const CACHED_MAPPINGS_SHARE: u32 = 4;
+pub(crate) const CACHED_MAPPINGS_PER_PAGE: u64 = 2;
+pub(crate) const CACHED_MAPPINGS_DIVISOR: u32 = 4;
 
 // Plain segments.
 
@@ -114,7 +132,7 @@ pub(crate) const SEGMENT_STEP: u64 = 2 * MIB;
 pub(crate) const SHARED_SEGMENT_MAX: u64 = 10 * MIB;
 
 /// A block that is never split serves a request that leaves up to one part in this many unused.
-pub(crate) const UNSPLIT_WASTE_SHARE: u64 = 8;
+pub(crate) const UNSPLIT_WASTE_DIVISOR: u64 = 8;
 
 // At the limit.
 
@@ -128,6 +146,9 @@ pub(crate) const MOST_FRUITLESS_HOOK_CALLS: u32 = 1024;
 pub(crate) const MOST_REFUSALS: u8 = 3;
 
 // Pausing, and guard mode.
+
+/// The limit may be in the way of one try to resume, and a full device of the next.
+pub(crate) const REFILLS: u32 = 3;
 
 /// Mapping a page takes a third as long as copying it, so a pause overlaps the two in this many
 /// chunks. One of fewer pages than the next number is not worth its fence.

@@ -68,7 +68,7 @@ pub(crate) fn drain_released_pools<P: Platform>(slow: &mut SlowPath<'_, P>) {
     let _ = release::release_leftovers(slow);
     for pool in slow.view(|view| view.pools().indices()) {
         if slow.view(|view| view[pool].is_released()) {
-            let _ = pause::free_host_buffer(slow, pool);
+            let _ = pause::trim_host_buffer(slow, pool);
         }
     }
     slow.heap(lifetimes::close_drained_pools);

@@ -2,10 +2,12 @@
 
 use super::Allocator;
 use crate::backing::paged;
-use crate::heap::growable;
+use crate::heap::out_of_memory::{Refusal, refuse};
+use crate::heap::{Heap, Need, growable};
 use crate::miss::Target;
 use crate::pages::release;
-use crate::platform::Platform;
+use crate::platform::{Platform, Storage};
+use crate::tuning::MOST_ROUNDS;
 use crate::{Address, GrowableId, GrowableOptions, Result, Span, StreamId, Wait};
 
 impl<P: Platform> Allocator<P> {
@@ -44,9 +46,14 @@ impl<P: Platform> Allocator<P> {
     /// takes the cost off the others.
     #[inline(never)]
     pub fn grow(&self, group: &[(GrowableId, u64)]) -> Result<()> {
-        // Another thread's failure or shrink can take pages away again, so look until all are there.
+        // The hook, or another thread, can take pages away again, so look until all are there.
         let grow = || {
+            let mut rounds = 0;
             while let Some(first) = self.heap(|heap| growable::lengthen(heap, group))? {
+                rounds += 1;
+                if rounds > MOST_ROUNDS {
+                    return self.heap(|heap| refuse_growth(heap, group[first]));
+                }
                 for &(buffer, len) in &group[first..] {
                     self.obtain(Target::Extend(buffer, len), Wait::Anything)?;
                 }
@@ -80,4 +87,9 @@ impl<P: Platform> Allocator<P> {
             Ok(())
         })
     }
+}
+
+fn refuse_growth<S: Storage>(heap: &mut Heap<S>, (buffer, len): (GrowableId, u64)) -> Result<()> {
+    let Need { size: requested, stream, pool, .. } = growable::extension(heap, buffer, len)?;
+    Err(refuse(heap, Refusal { requested, stream, pool, device_full: false }))
 }

@@ -10,7 +10,7 @@ impl<P: Platform> Allocator<P> {
     pub(super) fn check_guards(&self) -> Result<()> {
         let _ = self.wait_for_streams();
         if self.view(|view| view.timeline().awaits_all_streams()) {
-            let _ = self.synchronize_if_needed();
+            let _ = self.synchronize_if_needed(StreamIx::NIL);
         }
         let overrun = self.slow(|slow| {
             let _ = upkeep::catch_up(slow, StreamIx::NIL, Handover::ALL);

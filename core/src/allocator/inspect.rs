@@ -107,7 +107,8 @@ impl<P: Platform> Allocator<P> {
         });
     }
 
-    /// Checks every invariant of the heap and the page table. It is slow, and meant for tests.
+    /// Checks every invariant of the heap and the page table. It is slow, and meant for tests. It
+    /// merges the small blocks that were just freed, so later addresses may differ.
     #[inline(never)]
     pub fn check(&self) -> Result<(), Corruption> {
         self.slow(|slow| pages::check::check(slow))

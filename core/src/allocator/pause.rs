@@ -1,6 +1,7 @@
 //! Pausing and resuming a pool.
 
 use super::Allocator;
+use super::retry::HookProgress;
 use super::segments::ALL_SEGMENTS;
 use crate::hal::{Device, StreamHandle};
 use crate::heap::out_of_memory::{Refusal, refuse};
@@ -10,10 +11,8 @@ use crate::pages::release::{self, OldMappings};
 use crate::platform::Platform;
 use crate::policy::{Amount, Scope};
 use crate::slow_path::{is_out_of_memory, twice};
+use crate::tuning::REFILLS;
 use crate::{Error, Feature, PoolId, Result, fences};
-
-/// The limit may be in the way of one try to resume, and a full device of the next.
-const REFILLS: u32 = 3;
 
 /// What a pause does with a pool's contents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -46,7 +45,7 @@ impl<P: Platform> Allocator<P> {
     pub fn pause(&self, pool: PoolId, contents: Contents) -> Result<()> {
         self.change(pool, |pool, was| {
             if was == Phase::Active {
-                self.synchronize_device()?;
+                self.synchronize_device(StreamIx::NIL)?;
                 self.locked(|heap| heap::pause::detach_unused_pages(heap, pool));
                 if contents == Contents::Save {
                     self.reserve_host_buffer(pool)?;
@@ -60,27 +59,48 @@ impl<P: Platform> Allocator<P> {
         })
     }
 
-    /// Puts pages behind a paused pool's addresses again, releasing other pools' idle memory if it
-    /// must. All or nothing: after a failure the pool is still paused, with its saved contents.
+    /// Puts pages behind a paused pool's addresses again, releasing other pools' idle memory and
+    /// calling the reclaim hook if it must. All or nothing: after a failure the pool is still
+    /// paused, with its saved contents.
     #[inline(never)]
     pub fn resume(&self, pool: PoolId) -> Result<()> {
+        let mut hook = HookProgress::default();
+        while let Some(refusal) = self.try_resume(pool)? {
+            if !self.call_hook(&mut hook, refusal.requested) {
+                return self.unmerged(|heap| {
+                    // The hook may have released the pool.
+                    heap.pools().find(pool)?;
+                    Err(refuse(heap, refusal))
+                });
+            }
+        }
+        Ok(())
+    }
+
+    fn try_resume(&self, pool: PoolId) -> Result<Option<Refusal>> {
         self.change(pool, |pool, was| {
             if was == Phase::Active {
-                return Ok(());
+                return Ok(None);
             }
-            self.refill(pool)?;
+            if let Some(refusal) = self.refill(pool)? {
+                return Ok(Some(refusal));
+            }
             self.slow(|slow| {
                 slow.heap(|heap| {
                     heap::pause::detach_unused_pages(heap, pool);
                     heap.pools_mut().set_emptied(pool, false);
                 });
-                let _ = release::sweep(slow, OldMappings::Unmap);
+                let _ = release::sweep_even_if_it_waits(slow, OldMappings::Unmap);
             });
-            Ok(())
+            Ok(None)
         })
     }
 
-    fn change(&self, pool: PoolId, change: impl FnOnce(PoolIx, Phase) -> Result<()>) -> Result<()> {
+    fn change<T>(
+        &self,
+        pool: PoolId,
+        change: impl FnOnce(PoolIx, Phase) -> Result<T>,
+    ) -> Result<T> {
         let (pool, was) = self.slow(|slow| {
             let pool = slow.view(|view| view.pools().find(pool))?;
             if fences::any_capture(slow, StreamIx::NIL)? {
@@ -133,7 +153,7 @@ impl<P: Platform> Allocator<P> {
         self.wait_for_copies(stream).map(|()| Some(stream))
     }
 
-    fn refill(&self, pool: PoolIx) -> Result<()> {
+    fn refill(&self, pool: PoolIx) -> Result<Option<Refusal>> {
         let (restore, mut device_full, mut bytes) = (self.idle_copier(pool)?, false, 0);
         for nth in 1..=REFILLS {
             let refill = self.slow(|slow| pause::refill_pool(slow, pool, restore));
@@ -146,7 +166,7 @@ impl<P: Platform> Allocator<P> {
                 }
             }
             let short = match refilled {
-                Ok(0) => return Ok(()),
+                Ok(0) => return Ok(None),
                 Ok(short) => short,
                 Err(error) if is_out_of_memory(&error) => {
                     device_full = true;
@@ -160,7 +180,6 @@ impl<P: Platform> Allocator<P> {
                 self.release(Scope::All, Amount::AtLeast(short))?;
             }
         }
-        let refusal = Refusal { requested: bytes, stream: StreamIx::NIL, pool, device_full };
-        Err(self.unmerged(|heap| refuse(heap, refusal)))
+        Ok(Some(Refusal { requested: bytes, stream: StreamIx::NIL, pool, device_full }))
     }
 }

@@ -50,7 +50,7 @@ impl<P: Platform> Allocator<P> {
         self.slow(|slow| {
             for pool in slow.view(|view| view.pools().indices()) {
                 if slow.view(|view| view[pool].phase() == Phase::Active) {
-                    pause::free_host_buffer(slow, pool)?;
+                    pause::trim_host_buffer(slow, pool)?;
                 }
             }
             release::release_leftovers(slow)
@@ -67,7 +67,7 @@ impl<P: Platform> Allocator<P> {
     #[inline(never)]
     pub fn synchronize(&self) -> Result<()> {
         self.heap(|heap| heap.usable())?;
-        self.synchronize_device()?;
+        self.synchronize_device(StreamIx::NIL)?;
         self.slow(|slow| upkeep::catch_up(slow, StreamIx::NIL, Handover::Full))?;
         self.drain(ALL_SEGMENTS)?;
         self.return_excess()

@@ -4,7 +4,7 @@
 use super::Allocator;
 use crate::backing::{Attempt, CustomSegment, Lack};
 use crate::hal::{Device, ErrorKind};
-use crate::heap::{Count, Handover, out_of_memory};
+use crate::heap::{Count, Handover, StreamIx, out_of_memory};
 use crate::miss::{Miss, Served, Shortage, Step, Target};
 use crate::platform::Platform;
 use crate::policy::{Amount, Notice};
@@ -22,7 +22,7 @@ struct Waits {
 
 /// Whether the reclaim hook is still getting anywhere.
 #[derive(Debug, Default)]
-struct HookProgress {
+pub(super) struct HookProgress {
     fruitless_calls: u32,
     /// The lowest [usage](Allocator::usage) that has been seen.
     lowest: Option<[u64; 4]>,
@@ -67,7 +67,7 @@ impl<P: Platform> Allocator<P> {
                         .decide(|_, policy| policy.notice(Notice::SegmentsReleased(released)));
                 }
                 Step::Collect(..) => {}
-                Step::Synchronize => self.synchronize_for_request()?,
+                Step::Synchronize(caller) => self.synchronize_for_request(caller)?,
                 Step::Short(_) if !may_wait => return Err(Error::WouldBlock),
                 Step::Short(shortage) => {
                     if !self.relieve(&shortage, &mut waits, &mut hook)? {
@@ -79,8 +79,8 @@ impl<P: Platform> Allocator<P> {
         }
     }
 
-    fn synchronize_for_request(&self) -> Result<()> {
-        if self.synchronize_if_needed()? {
+    fn synchronize_for_request(&self, caller: StreamIx) -> Result<()> {
+        if self.synchronize_if_needed(caller)? {
             self.heap(|heap| heap.stats_mut().count(Count::HostWaits, 1));
         }
         Ok(())
@@ -118,8 +118,13 @@ impl<P: Platform> Allocator<P> {
             return Ok(true);
         }
         *waits = Waits::default();
+        Ok(self.call_hook(hook, shortage.refusal.requested))
+    }
+
+    /// Returns whether another try is worth making.
+    pub(super) fn call_hook(&self, hook: &mut HookProgress, bytes: u64) -> bool {
         let usage = self.usage(hook);
-        Ok(hook.allows_a_call(usage) && self.platform.reclaim(self, shortage.refusal.requested))
+        hook.allows_a_call(usage) && self.platform.reclaim(self, bytes)
     }
 
     /// Waits for the next stream that is behind; and after the last, for the device.
@@ -130,7 +135,7 @@ impl<P: Platform> Allocator<P> {
             waits.waited_this_round = true;
             return Ok(());
         }
-        self.synchronize_for_request()?;
+        self.synchronize_for_request(caller)?;
         self.slow(|slow| upkeep::catch_up(slow, caller, Handover::Full))?;
         let rounds = waits.rounds + 1;
         let are_over = !waits.waited_this_round || rounds == MOST_ROUNDS;

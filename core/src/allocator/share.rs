@@ -2,7 +2,7 @@
 
 use super::Allocator;
 use crate::hal::{Device, OsHandle};
-use crate::heap::leases;
+use crate::heap::{StreamIx, leases};
 use crate::pages::{imports, peers};
 use crate::platform::Platform;
 use crate::share::{Exported, ExportedPage, ImportId, ImportStatus, Layout, LeaseId};
@@ -97,7 +97,7 @@ impl<P: Platform> Allocator<P> {
     /// the exporter may end its lease. After an error, as during a capture, the import still stands.
     #[inline(never)]
     pub fn release_import(&self, import: ImportId) -> Result<()> {
-        self.end_import(import, || self.synchronize_device())
+        self.end_import(import, || self.synchronize_device(StreamIx::NIL))
     }
 
     /// [`release_import`](Self::release_import), waiting only for the streams that used it.

@@ -2,6 +2,7 @@
 
 use super::Allocator;
 use crate::hal::{Device, StreamHandle};
+use crate::heap::StreamIx;
 use crate::platform::Platform;
 use crate::{Error, Result, StreamId, StreamOptions, TableName, fences, upkeep};
 
@@ -52,7 +53,11 @@ impl<P: Platform> Allocator<P> {
                 timeline.any(|it| it.foreign() && it.is_retired())
                     && timeline.may_wait_for_every_stream()
             });
-        if may_help && self.synchronize_device().is_ok() { register() } else { outcome }
+        if may_help && self.synchronize_device(StreamIx::NIL).is_ok() {
+            register()
+        } else {
+            outcome
+        }
     }
 
     /// Ends a stream's id, without waiting. Its blocks stay live, but no more work may be queued on

@@ -10,7 +10,7 @@ impl<P: Platform> Allocator<P> {
     /// Waits for all that may be waited for, and makes what that frees available to every stream.
     pub(super) fn wait_for_all(&self) -> Result<()> {
         self.wait_for_streams()?;
-        self.synchronize_if_needed()?;
+        self.synchronize_if_needed(StreamIx::NIL)?;
         self.slow(|slow| upkeep::catch_up(slow, StreamIx::NIL, Handover::Full))
     }
 
@@ -31,18 +31,18 @@ impl<P: Platform> Allocator<P> {
     }
 
     /// Waits for the whole device if only that can free some memory, and nothing forbids it.
-    pub(super) fn synchronize_if_needed(&self) -> Result<bool> {
+    pub(super) fn synchronize_if_needed(&self, caller: StreamIx) -> Result<bool> {
         let needed = self.view(|view| {
             progress::needs_synchronize(view) && view.timeline().may_wait_for_every_stream()
         });
-        match needed.then(|| self.synchronize_device()) {
+        match needed.then(|| self.synchronize_device(caller)) {
             None | Some(Err(Error::Capturing)) => Ok(false),
             Some(outcome) => outcome.map(|()| true),
         }
     }
 
-    pub(super) fn synchronize_device(&self) -> Result<()> {
-        let epoch = self.slow(|slow| match fences::any_capture(slow, StreamIx::NIL)? {
+    pub(super) fn synchronize_device(&self, caller: StreamIx) -> Result<()> {
+        let epoch = self.slow(|slow| match fences::any_capture(slow, caller)? {
             true => Err(Error::Capturing),
             false => Ok(slow.heap(progress::begin_synchronize)),
         })?;

@@ -25,7 +25,7 @@ pub(super) fn grow<P: Platform>(
     let pool = driver_pool(slow)?;
     let room = slow.decide(|heap, policy| {
         let view = heap.view();
-        view.arena().need_slots(1)?;
+        view.arena().require_slots(1)?;
         // The driver's pool may hold more than the limit, and that part is no room.
         let over = view.stats().reserved().saturating_sub(view.settings().limit());
         let idle = view.idle_in_driver_pool().saturating_sub(over);

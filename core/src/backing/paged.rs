@@ -114,7 +114,7 @@ pub(crate) fn reserve<P: Platform>(
     release::unreserve_stray_addresses(slow)?;
     let zone_page = slow.view(|view| {
         view.pools().need_region()?;
-        view.arena().need_slots(1)?;
+        view.arena().require_slots(1)?;
         if size > view.settings().largest() {
             return Err(Error::TableFull(TableName::SizeClasses));
         }
@@ -186,7 +186,7 @@ fn decide<S: Storage>(
     if window.unmapped() > 0 {
         attempt.may_map(view)?;
     }
-    pages.need(window.unmapped())?;
+    pages.require(window.unmapped())?;
     let has_slots = pages.has_room_to_move(window.unmapped());
     let may_unmap = attempt.may_unmap(view).is_ok() && view.may_unmap();
     let is_fixed = matches!(place, Place::In(_));

@@ -82,7 +82,7 @@ fn size<S: Storage>(
         return Ok(Size::Short(need.size));
     }
     view.pools().need_region()?;
-    view.arena().need_slots(SEGMENT_SLOTS)?;
+    view.arena().require_slots(SEGMENT_SLOTS)?;
     // Drivers align far better than they promise, so padding is added only once it was missed.
     let padded = need.size + if attempt.misaligned { 2 * need.alignment } else { 0 };
     let (usual, least) = policy::segment_sizes(view, padded);
@@ -124,7 +124,7 @@ fn install<S: Storage>(
     at: Address,
     bytes: u64,
 ) -> Result<Option<BlockIx>> {
-    heap.arena().need_slots(SEGMENT_SLOTS)?;
+    heap.arena().require_slots(SEGMENT_SLOTS)?;
     if at.checked_add(bytes + heap.settings().quantum()).is_none() {
         return Err(Error::UnknownAddress(at));
     }

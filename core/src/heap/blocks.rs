@@ -74,7 +74,7 @@ impl<S: Storage> Heap<S> {
             self.stats.add_oversize_allocation();
         }
         if oversize || self.pools.pool_of(self[home].zone()).kind().returns_each_block() {
-            self.arena.set_special(block);
+            self.arena.set_slow_to_free(block);
         }
     }
 
@@ -127,9 +127,9 @@ impl<S: Storage> Heap<S> {
     /// [`block_at`](Self::block_at) must look.
     #[inline(always)]
     pub(crate) fn ordinary_block_at(&self, address: Address) -> Option<BlockIx> {
-        // Growable buffers are special, so that other blocks are spared that look.
+        // Growable buffers are marked slow to free, so that other blocks are spared that look.
         let found = self.arena.indexed(address.0);
-        found.filter(|&block| !self[block].special() && !self[block].is_sealed())
+        found.filter(|&block| !self[block].slow_to_free() && !self[block].is_sealed())
     }
 
     /// The block that was allocated at `address`, or why there is none.
@@ -159,7 +159,7 @@ impl<S: Storage> Heap<S> {
         self.end_life(block);
         match self.arena.free_ordinary(block, |owner| self.timeline.note_free(owner)) {
             true => Freed::Cached,
-            false => self.free_special(block),
+            false => self.free_slowly(block),
         }
     }
 
@@ -184,7 +184,7 @@ impl<S: Storage> Heap<S> {
     }
 
     #[inline(never)]
-    fn free_special(&mut self, block: BlockIx) -> Freed {
+    fn free_slowly(&mut self, block: BlockIx) -> Freed {
         let (slot, view) = (self[block], self.view());
         let (kind, owner) = (view[view.pool_of(block)].kind(), view.owner_of(block));
         if slot.size() >= self.settings.config().max_split_size && !view.is_growable(block) {

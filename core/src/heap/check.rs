@@ -1,7 +1,7 @@
 //! The invariant checker: each part's own invariants, and then those that tie the parts together.
 //! It runs under both locks, so no miss is half done.
 
-use super::regions::SLOTS_A_PAGE;
+use super::regions::SLOTS_PER_PAGE;
 use super::{BlockIx, BlockSlot, ListIx, RegionIx, State, StreamIx, View, arena, report};
 use crate::inspect::{Checked, ensure};
 use crate::platform::Storage;
@@ -100,5 +100,5 @@ fn check_totals<S: Storage>(view: View<'_, S>) -> Checked {
         pages += backed.map(|block| view[block].size()).sum::<u64>() / slot.page_size();
     }
     let reserved = u64::from(view.arena().slots_in_reserve());
-    ensure(reserved == u64::from(SLOTS_A_PAGE) * pages, "two block slots a page are in reserve")
+    ensure(reserved == u64::from(SLOTS_PER_PAGE) * pages, "two block slots a page are in reserve")
 }

@@ -1,6 +1,6 @@
 //! Putting a graph pool's live blocks back as a checkpoint lists them.
 
-use super::{BlockIx, Heap, Kind, ListIx, PoolIx, RegionIx, State, View, holds, lists};
+use super::{BlockIx, Heap, Kind, ListIx, PoolIx, RegionIx, State, StreamIx, View, holds, lists};
 use crate::inspect::BlockInfo;
 use crate::platform::Storage;
 use crate::{Address, Error, Feature, Result};
@@ -11,7 +11,7 @@ pub(crate) fn restore<S: Storage>(
     pool: PoolIx,
     wanted: &[BlockInfo],
 ) -> Result<()> {
-    heap.pools.need_active(pool)?;
+    heap.pools.require_active(pool)?;
     if !heap[pool].graph() {
         return Err(Error::Unsupported(Feature::Graphs));
     }
@@ -24,7 +24,7 @@ pub(crate) fn restore<S: Storage>(
         home_for(heap, region.ok_or(Error::BadCheckpoint(info.address))?, info)?;
         end = info.address.0 + info.size;
     }
-    heap.arena.need_slots(2 * wanted.len() as u64)?;
+    heap.arena.require_slots(2 * wanted.len() as u64)?;
     let view = heap.view();
     if let Some(sealed) =
         view.blocks().find(|&it| goes(view, it, pool, wanted) && view[it].is_sealed())
@@ -77,6 +77,9 @@ fn region_for<S: Storage>(view: View<'_, S>, pool: PoolIx, info: &BlockInfo) -> 
 fn home_for<S: Storage>(heap: &mut Heap<S>, region: RegionIx, info: &BlockInfo) -> Result<ListIx> {
     let zone = heap[heap[region].zone()];
     let stream = info.stream.and_then(|id| heap.timeline.find(id).ok()).unwrap_or_default();
+    if stream == StreamIx::NIL && heap.timeline.awaits_all_streams() {
+        return lists::open_ownerless(heap, heap[region].zone());
+    }
     lists::open(heap, zone.pool(), zone.key(), stream)
 }
 

@@ -4,7 +4,7 @@
 //! The window and the donors are the policy's choice, and are checked here. So a bad policy can
 //! waste memory, but never hand out what is in use, or pass a limit.
 
-use super::regions::{self, SLOTS_A_PAGE};
+use super::regions::{self, SLOTS_PER_PAGE};
 use super::{BlockIx, Count, Heap, Need, State, View, Window, ZoneIx};
 use crate::inspect::EventKind;
 use crate::platform::Storage;
@@ -17,8 +17,8 @@ const EDGE_SLOTS: u32 = 2;
 /// Slots to cut whole pages out of a free block.
 const DONOR_SLOTS: u32 = 2;
 
-/// Free blocks whose idle pages are to move, in order. After a full batch, another is asked for.
-pub type Donors = heapless::Vec<BlockIx, 64>;
+/// Free blocks whose idle pages are to move, in order.
+pub type Donors = heapless::Vec<BlockIx, { crate::tuning::DONORS_PER_BATCH }>;
 
 /// Where a donor's pages are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,7 +99,7 @@ impl Claim {
             && window.start().is_multiple_of(need.alignment);
         let checked = Window::at(heap.view(), window.first(), window.start(), need);
         let (true, Some(window)) = (sound, checked) else { return Ok(Claimed::Short(need.size)) };
-        heap.arena.need_slots(u64::from(EDGE_SLOTS) * (1 + u64::from(window.unmapped() > 0)))?;
+        heap.arena.require_slots(u64::from(EDGE_SLOTS) * (1 + u64::from(window.unmapped() > 0)))?;
         let mut claim = Self::of_window(heap, window, need);
 
         heap.arena.reserve_slots(EDGE_SLOTS);
@@ -110,15 +110,18 @@ impl Claim {
                     choose(view, pages, origin)
                 });
         }
-        let slots_for_donors = heap.arena.need_slots(DONOR_SLOTS.into());
+        let slots_for_donors = heap.arena.require_slots(DONOR_SLOTS.into());
         heap.arena.unreserve_slots(EDGE_SLOTS);
 
         claim.created = window.unmapped() - claim.moved;
         let [room, pool_room] =
             [terms.room, heap[need.pool].room()].map(|it| it / claim.page_size.max(1));
         let short = claim.created.saturating_sub(room).max(new_to_pool.saturating_sub(pool_room));
-        let slots =
-            if short == 0 { heap.arena.need_slots(claim.slots().into()) } else { slots_for_donors };
+        let slots = if short == 0 {
+            heap.arena.require_slots(claim.slots().into())
+        } else {
+            slots_for_donors
+        };
         if short > 0 || slots.is_err() {
             claim.give_back(heap, Touched::No);
             return slots.map(|()| Claimed::Short(short * claim.page_size));
@@ -131,7 +134,7 @@ impl Claim {
     fn slots(&self) -> u32 {
         match self.moved + self.created {
             0 => 0,
-            _ => EDGE_SLOTS + SLOTS_A_PAGE * self.created as u32,
+            _ => EDGE_SLOTS + SLOTS_PER_PAGE * self.created as u32,
         }
     }
 
@@ -216,7 +219,7 @@ impl Claim {
     /// that went into it.
     pub(crate) fn commit<S: Storage>(mut self, heap: &mut Heap<S>, need: &Need) -> BlockIx {
         heap.arena.unreserve_slots(self.slots());
-        heap.arena.reserve_slots(SLOTS_A_PAGE * (self.moved + self.created) as u32);
+        heap.arena.reserve_slots(SLOTS_PER_PAGE * (self.moved + self.created) as u32);
         heap.stats.count(Count::PageMoves, self.moved);
         let mut donor_epoch = 0;
         while let Some(donor) = heap.arena.pop(&mut self.donors) {

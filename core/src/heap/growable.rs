@@ -34,7 +34,7 @@ fn need<S: Storage>(
     stream: StreamId,
     size: u64,
 ) -> Result<Need> {
-    heap.pools.need_active(pool)?;
+    heap.pools.require_active(pool)?;
     let (stream, key) =
         (heap.timeline.find(stream)?, ZoneKey { class: ZoneKey::GROWABLE, page_size });
     Ok(Need { alignment: page_size, ..Need::open(heap, size, stream, pool, key)? })
@@ -81,7 +81,7 @@ pub(crate) fn extend<S: Storage>(
         Some(block) => resize(heap, block, |heap| heap.arena.absorb(block, claimed)),
         None => {
             heap.begin_life(claimed, need.home, need.size, heap[region].buffer().tag);
-            heap.arena.set_special(claimed);
+            heap.arena.set_slow_to_free(claimed);
         }
     }
 }
@@ -116,7 +116,7 @@ fn resize<S: Storage, R>(
     heap.end_life(block);
     let result = change(heap);
     heap.begin_life(block, list, heap[block].size(), tag);
-    heap.arena.set_special(block);
+    heap.arena.set_slow_to_free(block);
     result
 }
 
@@ -177,7 +177,7 @@ fn free_tail<S: Storage>(
     heap.timeline.need_holds(heap.timeline.siblings(users).count() as u32)?;
     let mut tail = block;
     if keep > 0 {
-        heap.arena.need_slots(1)?;
+        heap.arena.require_slots(1)?;
         tail = resize(heap, block, |heap| heap.arena.split(block, keep));
         heap.begin_life(tail, heap[tail].list(), heap[tail].size(), Tag::NONE);
     }

@@ -52,7 +52,7 @@ pub(crate) fn export_pool<S: Storage>(
     exports: &mut impl Extend<Exported>,
 ) -> Result<()> {
     need_shareable(heap.view(), pool)?;
-    heap.pools.need_active(pool)?;
+    heap.pools.require_active(pool)?;
     let wanted = |view: View<'_, S>, block: BlockIx| {
         view[block].state() == State::Live
             && view.pool_of(block) == pool

@@ -18,16 +18,29 @@ pub(crate) fn open<S: Storage>(
     }
     let for_zone = if known.is_some() { 0 } else { 1 + u32::from(heap[pool].kind().maps()) };
     let wanted = for_zone + u32::from(owner != StreamIx::NIL);
-    if heap.arena.need_lists(wanted).is_err() {
+    if heap.arena.require_lists(wanted).is_err() {
         fold_ownerless(heap);
     }
-    heap.arena.need_lists(wanted)?;
+    heap.arena.require_lists(wanted)?;
     let zone = match known {
         Some(zone) => zone,
         None => open_zone(heap, pool, key)?,
     };
     let shared = heap[zone].shared();
     Ok(if owner == StreamIx::NIL { shared } else { add(heap, zone, shared, owner) })
+}
+
+/// A private list that no stream takes from, for a block whose stream is gone and whose free must
+/// wait for the whole device.
+pub(super) fn open_ownerless<S: Storage>(heap: &mut Heap<S>, zone: ZoneIx) -> Result<ListIx> {
+    let view = heap.view();
+    if let Some(list) = view.lists_of(zone).skip(1).find(|&it| view[it].owner() == StreamIx::NIL) {
+        return Ok(list);
+    }
+    heap.arena.require_lists(1)?;
+    let list = add(heap, zone, heap[zone].shared(), StreamIx::NIL);
+    heap.arena.chain_to_shared(list);
+    Ok(list)
 }
 
 fn open_zone<S: Storage>(heap: &mut Heap<S>, pool: PoolIx, key: ZoneKey) -> Result<ZoneIx> {

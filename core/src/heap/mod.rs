@@ -247,7 +247,7 @@ impl<S: Storage> Heap<S> {
             let slot = &self[block];
             let in_buffer = self[self[slot.list()].zone()].is_growable();
             if slot.state() == State::Live && slot.size() >= least && !in_buffer {
-                self.arena.set_special(block);
+                self.arena.set_slow_to_free(block);
                 allocations += 1;
             }
         }

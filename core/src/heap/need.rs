@@ -68,7 +68,7 @@ pub(crate) fn claim_cached<S: Storage>(heap: &mut Heap<S>, need: &Need) -> Resul
     let Some((block, part)) = found else { return Ok(None) };
     let cuts =
         u64::from(part.start > view[block].address()) + u64::from(part.end < view[block].end());
-    heap.arena.need_slots(cuts)?;
+    heap.arena.require_slots(cuts)?;
     Ok(Some(heap.arena.carve(block, part)))
 }
 
@@ -150,5 +150,5 @@ pub(crate) fn lacks_only_a_list<S: Storage>(view: View<'_, S>, need: &Need) -> b
             && view.list_of(zone, need.stream).is_none()
             && suitable(view, view[zone].shared(), need).is_some()
     };
-    view.arena().need_lists(1).is_err() && view.pools().zones_of(need.pool).any(out_of_reach)
+    view.arena().require_lists(1).is_err() && view.pools().zones_of(need.pool).any(out_of_reach)
 }

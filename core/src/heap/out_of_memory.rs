@@ -1,6 +1,6 @@
 //! The report of a request that did not fit: where the memory is, and what was in the way.
 
-use super::{Count, Heap, Kind, PoolIx, State, StreamIx, View, report};
+use super::{Count, Heap, Kind, PoolIx, State, StreamIx, View, ZoneIx, report};
 use crate::config::Backing;
 use crate::error::Cause;
 use crate::inspect::EventKind;
@@ -38,7 +38,11 @@ pub(crate) fn refuse<S: Storage>(heap: &mut Heap<S>, refusal: Refusal) -> Error 
     heap.stats.count(Count::Refusals, 1);
     heap.log(EventKind::OutOfMemory, 0..requested, stream, Tag::NONE);
     let (stats, view) = (report::stats(heap), heap.view());
-    let idle = idle_bytes(view);
+    // Other pools' memory is no use to an arena, or to a pool that is at its own limit.
+    let is_confined = view[pool].kind() == Kind::Arena
+        || (!device_full
+            && view[pool].room() < stats.limit.saturating_sub(view.stats().reserved()));
+    let (idle, usable) = (idle_bytes(view, None), idle_bytes(view, is_confined.then_some(pool)));
     let mut report = OutOfMemory {
         requested,
         limit: view[pool].limit().min(stats.limit),
@@ -59,13 +63,14 @@ pub(crate) fn refuse<S: Storage>(heap: &mut Heap<S>, refusal: Refusal) -> Error 
     }
     report.in_other_pools -= report.pools.iter().map(|&(_, bytes)| bytes).sum::<u64>();
     rank_tags(view, &mut report);
-    report.cause = cause(view, &report, pool, &idle);
+    report.cause = cause(view, &report, pool, &usable);
     Error::OutOfMemory(report)
 }
 
-fn idle_bytes<S: Storage>(view: View<'_, S>) -> IdleBytes {
+fn idle_bytes<S: Storage>(view: View<'_, S>, only: Option<PoolIx>) -> IdleBytes {
     let (mut idle, smallest) = (IdleBytes::default(), view.settings().smallest_page());
-    for (zone, block) in report::cached(view) {
+    let counts = |zone: ZoneIx| only.is_none_or(|pool| view[zone].pool() == pool);
+    for (zone, block) in report::cached(view).filter(|&(zone, _)| counts(zone)) {
         let (pool, movable) =
             (view.pools().pool_of(zone), block.size() - report::stranded(view, &block));
         if pool.graph() {
@@ -98,7 +103,8 @@ fn cause<S: Storage>(
     let passes = |live: u64, limit| live.saturating_add(requested) > limit;
     let unused = settings.limit().saturating_sub(report.reserved).min(slot.room());
     let lacking = requested.saturating_sub(if report.device_full { 0 } else { unused }).max(1);
-    let has_pages = settings.auto_backing() == Backing::Paged;
+    let could_page =
+        settings.auto_backing() == Backing::Paged && view[PoolIx::DEFAULT].kind() == Kind::Plain;
     let is_rounding = report.live == 0 || report.live == report.reserved || unused >= requested;
     let causes = [
         (Cause::TooLarge, requested > report.limit.min(settings.device_bytes())),
@@ -106,12 +112,12 @@ fn cause<S: Storage>(
         (Cause::PoolLimit, !slot.emptied() && passes(view.live_in(pool), slot.limit())),
         (Cause::Capture, view.pools().is_capturing() && idle.finished + report.pending >= lacking),
         (Cause::Pending, report.pending >= lacking),
-        (Cause::GraphPools, idle.in_graph_pools >= lacking),
         (Cause::Arena, slot.kind() == Kind::Arena),
+        (Cause::GraphPools, idle.in_graph_pools >= lacking),
         (Cause::DeviceFull, report.device_full && report.stranded < lacking),
         (Cause::Guard, slot.kind() == Kind::Guarded),
         (Cause::LargePages, idle.on_smaller_pages >= lacking),
-        (Cause::Segments, has_pages && idle.on_pages >= lacking),
+        (Cause::Segments, could_page && idle.on_pages >= lacking),
         (Cause::Stranded, report.stranded >= lacking),
         (Cause::Rounding, is_rounding),
     ];

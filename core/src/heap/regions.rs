@@ -7,7 +7,7 @@ use crate::{Error, Result, Tag};
 use core::ops::Range;
 
 /// Block slots in reserve for each page, so that cutting it out of a free block cannot fail.
-pub(super) const SLOTS_A_PAGE: u32 = 2;
+pub(super) const SLOTS_PER_PAGE: u32 = 2;
 
 /// Adds a region with one claimed block, which covers `usable`.
 fn add<S: Storage>(
@@ -17,7 +17,7 @@ fn add<S: Storage>(
     usable: Range<u64>,
     page_size: u64,
 ) -> Result<RegionIx> {
-    heap.arena.need_slots(1)?;
+    heap.arena.require_slots(1)?;
     let region = heap.pools.add_region(zone, taken, usable.start, page_size)?;
     let first = heap.arena.add(usable, region, heap[zone].shared());
     heap.pools.set_first(region, first);
@@ -91,7 +91,7 @@ pub(crate) fn detach_pages<S: Storage>(heap: &mut Heap<S>, block: BlockIx) {
     let (pool, owner) = (view.pool_of(block), view.owner_of(block));
     let pages = slot.size() / heap[slot.region()].page_size();
     heap.pools.remove_backed(pool, slot.size());
-    heap.arena.unreserve_slots(SLOTS_A_PAGE * pages as u32);
+    heap.arena.unreserve_slots(SLOTS_PER_PAGE * pages as u32);
     heap.log(EventKind::Unmap, slot.range(), owner, Tag::NONE);
     heap.arena.make_stale(block);
 }

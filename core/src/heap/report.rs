@@ -82,7 +82,7 @@ pub(crate) fn pool_stats<S: Storage>(view: View<'_, S>, pool: PoolIx) -> PoolSta
 pub(crate) fn available<S: Storage>(heap: &Heap<S>, id: StreamId) -> Result<Available> {
     let (view, stream, pool) = (heap.view(), heap.timeline.find(id)?, heap.pools.routed(id));
     let (mut bytes, mut largest) = (0, 0);
-    if heap.usable().and(heap.pools.need_active(pool)).is_ok() {
+    if heap.usable().and(heap.pools.require_active(pool)).is_ok() {
         for (zone, block) in cached(view) {
             let is_open =
                 view[block.list()].owner() == stream || view[zone].shared() == block.list();

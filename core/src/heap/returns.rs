@@ -3,7 +3,7 @@
 use super::{BlockIx, Heap, ListIx, Need, RegionIx, State, StreamIx, View, holds};
 use crate::Result;
 use crate::platform::Storage;
-use crate::tuning::{RETURNS_TRIED, UNSPLIT_WASTE_SHARE};
+use crate::tuning::{RETURNS_TRIED, UNSPLIT_WASTE_DIVISOR};
 use core::ops::Range;
 
 /// Adds a claimed block of no region, which starts at `start` in what the driver gave.
@@ -13,7 +13,7 @@ pub(crate) fn add_loose<S: Storage>(
     taken: Range<u64>,
     start: u64,
 ) -> Result<BlockIx> {
-    heap.arena.need_slots(1)?;
+    heap.arena.require_slots(1)?;
     let block = heap.arena.add(start..taken.end, RegionIx::NIL, home);
     heap.arena.set_padding(block, start - taken.start);
     heap.pools.add_backed(heap.view().pool_of(block), heap[block].size());
@@ -47,7 +47,7 @@ pub(crate) fn claim_again<S: Storage>(heap: &mut Heap<S>, need: &Need) -> Option
         return None;
     }
     let room = heap.view().room_under_lowered_limit();
-    let sizes = need.size..=room.min(need.size + need.size / UNSPLIT_WASTE_SHARE);
+    let sizes = need.size..=room.min(need.size + need.size / UNSPLIT_WASTE_DIVISOR);
     let block = heap.arena.unchain_returning(RETURNS_TRIED, |slot| {
         slot.list() == need.home
             && sizes.contains(&slot.size())
@@ -63,7 +63,7 @@ pub(crate) fn pad<S: Storage>(heap: &mut Heap<S>, page: BlockIx, start: u64) -> 
     if padding == 0 {
         return Ok(page);
     }
-    heap.arena.need_slots(1)?;
+    heap.arena.require_slots(1)?;
     let block = heap.arena.split(page, padding);
     heap.arena.make_padding(page, heap[heap[page].list()].shared());
     heap.stats.add_padding(padding);

@@ -4,7 +4,7 @@ use super::pools::Kind;
 use crate::config::{Backing, CrossStream, Limit};
 use crate::hal::{Device, Quirks};
 use crate::table::getters;
-use crate::tuning::{CLASSES, SEGMENT_STEP, SMALL_MAX, UNSPLIT_WASTE_SHARE};
+use crate::tuning::{CLASSES, MEDIUM_DIVISOR, SEGMENT_STEP, SMALL_MAX, UNSPLIT_WASTE_DIVISOR};
 use crate::{Config, Error, Result};
 
 pub(crate) const SMALL: usize = 0;
@@ -69,7 +69,7 @@ impl Settings {
         let mut settings = Self {
             quantum: config.quantum,
             largest,
-            medium_max: (config.large_page_size / 2).max(SMALL_MAX),
+            medium_max: (config.large_page_size / MEDIUM_DIVISOR).max(SMALL_MAX),
             limit: 0,
             floor: 0,
             page_sizes: page_sizes.map(|size| size.max(smallest_page)),
@@ -165,7 +165,7 @@ impl Settings {
     pub(super) fn fit(&self, kind: Kind, unsplit: bool, size: u64, available: u64) -> Option<Fit> {
         let waste = available - size;
         let Config { max_split_size, max_non_split_rounding, .. } = self.config;
-        let about_the_same = |step: u64| waste < step.max(size / UNSPLIT_WASTE_SHARE);
+        let about_the_same = |step: u64| waste < step.max(size / UNSPLIT_WASTE_DIVISOR);
         let fits_whole = match kind {
             Kind::Dedicated => about_the_same(self.page_sizes[SMALL]),
             Kind::Plain | Kind::Custom if unsplit => about_the_same(SEGMENT_STEP),

@@ -9,12 +9,13 @@ use crate::backing::{self, Attempt, CustomSegment, Growth, Lack, ordered, paged,
 use crate::config::CrossStream;
 use crate::hal::Device;
 use crate::heap::out_of_memory::Refusal;
-use crate::heap::{Count, Handover, Heap, Kind, Need, RegionIx, holds, idle, need, progress};
+use crate::heap::{Count, Handover, Heap, Kind, Need, RegionIx, StreamIx};
+use crate::heap::{holds, idle, need, progress};
 use crate::pages::release::{self, OldMappings};
 use crate::platform::{Platform, Storage};
 use crate::policy::{Amount, Policy, Scope};
 use crate::slow_path::SlowPath;
-use crate::tuning::OUT_OF_REACH_SHARE;
+use crate::tuning::OUT_OF_REACH_DIVISOR;
 use crate::{Error, Result, TableName, Wait, fences, upkeep};
 use core::mem::replace;
 use target::Search;
@@ -26,8 +27,8 @@ pub(crate) enum Step {
     TakeSegment(CustomSegment),
     /// This much idle memory should go before the total grows.
     Collect(Scope, u64),
-    /// Much memory waits for streams that cannot be fenced.
-    Synchronize,
+    /// Much memory waits for streams that cannot be fenced. This is the requester's.
+    Synchronize(StreamIx),
     Short(Shortage),
 }
 
@@ -99,7 +100,7 @@ impl<'a> Miss<'a> {
                     upkeep::take_in(slow, need.stream, Handover::Except(need.stream))?;
                     continue;
                 } else if self.attempt.wait == Wait::Anything {
-                    return Ok(Step::Synchronize);
+                    return Ok(Step::Synchronize(need.stream));
                 }
             }
             let (bytes, lack) = match self.grow(slow, &need) {
@@ -186,7 +187,7 @@ impl<'a> Miss<'a> {
             && slow.decide(|heap, policy| {
                 let view = heap.view();
                 let has_asked = has_fences && view.timeline().awaits_all_streams();
-                let much = view.stats().peak_in_use() / OUT_OF_REACH_SHARE;
+                let much = view.stats().peak_in_use() / OUT_OF_REACH_DIVISOR;
                 view.settings().config().device_fence
                     && !has_asked
                     && self.attempt.room(view, policy, need) >= need.size

@@ -135,7 +135,7 @@ fn place<S: Storage>(
     stream: StreamIx,
     pool: PoolIx,
 ) -> Result<Need> {
-    heap.pools().need_active(pool)?;
+    heap.pools().require_active(pool)?;
     let settings = heap.settings();
     if bytes > settings.limit().min(heap[pool].limit()).min(settings.device_bytes()) {
         return Err(refuse(heap, Refusal { requested: bytes, stream, pool, device_full: false }));

@@ -26,7 +26,7 @@ pub(crate) fn begin<P: Platform>(
         return Err(Error::BadLayout);
     }
     let _ = clear_leftovers(slow);
-    slow.state.imports.blocks.need(1)?;
+    slow.state.imports.blocks.require(1)?;
     let mirror = open_mirror(slow, MirrorSlot::of(exporter, layout))?;
     let imports = &mut slow.state.imports;
     imports.mirrors[mirror].imports += 1;
@@ -47,7 +47,7 @@ fn open_mirror<P: Platform>(
     if let Some((known, _)) = mirrors.iter().find(|(_, it)| it.stands_for_the_same(&wanted)) {
         return Ok(known);
     }
-    mirrors.need(1)?;
+    mirrors.require(1)?;
     wanted.base = slow.checked(slow.vm()?.reserve(wanted.bytes))?.0;
     slow.state.imports.mirrors.insert(wanted)
 }

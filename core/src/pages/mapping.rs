@@ -67,7 +67,7 @@ pub(super) fn map_run<'a, P: Platform>(
         if slow.state.pages.at(address, spec.bytes).is_some() {
             continue;
         }
-        slow.state.pages.need(1)?;
+        slow.state.pages.require(1)?;
         let source = source(slow, address);
         let mapping = obtain_page(slow, source, spec)?;
         let page = slow.state.pages[mapping].page();
@@ -123,9 +123,15 @@ pub(super) fn unmap_run<P: Platform>(
     run: Range<u64>,
     page_size: u64,
 ) -> Result<()> {
+    // A capture is declared under the slow lock, so none can begin before this returns.
+    let would_break_capture =
+        slow.view(|view| !view.settings().unmaps_freely() && view.pools().is_capturing());
     let mut outcome = Ok(());
     for address in pages_of(run, page_size) {
         if let Some(mapping) = slow.state.pages.at(address, page_size) {
+            if would_break_capture {
+                return Err(Error::Capturing);
+            }
             // A page whose release fails stays in the table, counted, for a later trim.
             outcome = outcome.and(unmap(slow, mapping).map(|()| drop(forget(slow, mapping))));
         }

@@ -4,7 +4,7 @@
 
 use super::cached;
 use super::mapping::{PageSpec, Source, for_each_run, map_run, unmap_run};
-use super::release::{OldMappings, sweep, unreserve_stray_addresses};
+use super::release::{OldMappings, sweep_even_if_it_waits, unreserve_stray_addresses};
 use crate::hal::{Device, FenceHandle, HostHandle, HostMemory, StreamHandle};
 use crate::heap::{PoolIx, SMALL, pause};
 use crate::platform::Platform;
@@ -41,6 +41,17 @@ pub(crate) fn free_host_buffer<P: Platform>(
         slow.heap(|heap| heap.pools_mut().set_host_buffer(pool, HostHandle(0), 0));
     }
     Ok(())
+}
+
+/// Freeing pinned memory may wait for the device, so during a capture the buffer stays.
+pub(crate) fn trim_host_buffer<P: Platform>(
+    slow: &mut SlowPath<'_, P>,
+    pool: PoolIx,
+) -> Result<()> {
+    if slow.view(|view| view.pools().is_capturing()) {
+        return Ok(());
+    }
+    free_host_buffer(slow, pool)
 }
 
 fn chunks<P: Platform>(
@@ -103,7 +114,7 @@ pub(crate) fn empty_saved_chunk<P: Platform>(
         heap.pools_mut().set_emptied(pool, true);
         heap.pools_mut().set_saved(pool, true);
     });
-    let _ = sweep(slow, OldMappings::Unmap);
+    let _ = sweep_even_if_it_waits(slow, OldMappings::Unmap);
     let _ =
         for_each_part(slow, pool, chunk, |slow, part, spec, _| unmap_run(slow, part, spec.bytes));
 }
@@ -112,7 +123,7 @@ pub(crate) fn empty_saved_chunk<P: Platform>(
 pub(crate) fn empty_pool<P: Platform>(slow: &mut SlowPath<'_, P>, pool: PoolIx) -> Result<()> {
     slow.heap(|heap| heap.pools_mut().set_emptied(pool, true));
     // Pages that moved here are released only once their old addresses are unmapped too.
-    let mut outcome = sweep(slow, OldMappings::Unmap);
+    let mut outcome = sweep_even_if_it_waits(slow, OldMappings::Unmap);
     for_each_run(slow, pool, |slow, run, spec, _| {
         outcome = outcome.clone().and(unmap_run(slow, run, spec.bytes));
         Ok(())

@@ -16,13 +16,18 @@ pub(crate) enum OldMappings {
 }
 
 /// Makes holes of the stale blocks that no work can be using. What fails stays for the next sweep.
-#[inline(never)]
 pub(crate) fn sweep<P: Platform>(slow: &mut SlowPath<'_, P>, old: OldMappings) -> Result<()> {
+    if slow.view(|view| view.may_unmap()) { sweep_even_if_it_waits(slow, old) } else { Ok(()) }
+}
+
+/// For a pause or a resume, whose caller has agreed to wait for the whole device.
+#[inline(never)]
+pub(crate) fn sweep_even_if_it_waits<P: Platform>(
+    slow: &mut SlowPath<'_, P>,
+    old: OldMappings,
+) -> Result<()> {
     let mut outcome = Ok(());
-    let mut next = slow.heap(|heap| match heap.view().may_unmap() {
-        true => regions::take_finished_stale(heap),
-        false => BlockIx::NIL,
-    });
+    let mut next = slow.heap(regions::take_finished_stale);
     while let Some(block) = next.some() {
         let (slot, page_size, may_return) = slow.view(|view| {
             (view[block], view[view[block].region()].page_size(), pages_may_return(view, block))

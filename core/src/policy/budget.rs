@@ -2,7 +2,7 @@
 
 use crate::heap::{Handover, Kind, Need, View, scale};
 use crate::platform::Storage;
-use crate::tuning::{BOUND_RISE, GROWTH_BOUND, SEGMENT_BOUND};
+use crate::tuning::{BOUND_RISE, GROWTH_BOUND, ROOMY_IN_JOBS, SEGMENT_BOUND};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Budget {
@@ -84,7 +84,7 @@ impl Budget {
         let ceiling =
             self.slack_ceiling(view, need.size).min(view.settings().collection_threshold());
         let spare = ceiling.saturating_sub(stats.reserved()).min(room);
-        let is_roomy = spare / 2 >= job.max(view[need.zone].page_size());
+        let is_roomy = spare / ROOMY_IN_JOBS >= job.max(view[need.zone].page_size());
         if !is_roomy || view.pools().draining() || need.kind.returns_each_block() {
             return Some(others);
         }

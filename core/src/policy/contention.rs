@@ -6,7 +6,7 @@
 
 use crate::heap::{ListIx, Need, StreamIx, View};
 use crate::platform::Storage;
-use crate::tuning::{BLOCKS_COUNTED, CALM_MISSES, UNFINISHED_SHARE, WORTH_MOVING_SHARE};
+use crate::tuning::{BLOCKS_COUNTED, CALM_MISSES, UNFINISHED_DIVISOR, WORTH_MOVING_DIVISOR};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Contention {
@@ -36,7 +36,7 @@ impl Contention {
         });
         let unfinished: u64 = others.map(|list| idle_page_bytes(view, list)).sum();
         let must_grow = view.stats().reserved() + need.size > growth_bound;
-        if must_grow && unfinished > view.stats().peak_in_use() / UNFINISHED_SHARE {
+        if must_grow && unfinished > view.stats().peak_in_use() / UNFINISHED_DIVISOR {
             Self { misses_until_calm: CALM_MISSES }
         } else if unfinished == 0 {
             Self { misses_until_calm: self.misses_until_calm.saturating_sub(1) }
@@ -46,7 +46,7 @@ impl Contention {
     }
 
     pub(super) fn prefers_own_pages<S: Storage>(self, view: View<'_, S>, need: &Need) -> bool {
-        let worth_moving = need.size.min(view.stats().peak_in_use() / WORTH_MOVING_SHARE);
+        let worth_moving = need.size.min(view.stats().peak_in_use() / WORTH_MOVING_DIVISOR);
         self.is_on()
             && view[need.pool].lends_pages()
             && view.settings().double_maps()

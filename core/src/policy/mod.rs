@@ -56,7 +56,7 @@ pub struct Steering {
     pub zones_changed: bool,
     /// Hits must leave shared blocks alone, so that [`Policy::prefers_own_pages`] is asked.
     pub hits_skip_shared: bool,
-    /// The request's pool has outgrown its first zone.
+    /// The request's pool has outgrown its small pages.
     pub pool_has_grown: bool,
 }
 
@@ -67,6 +67,7 @@ pub enum Notice {
     NotServed,
     /// Plain segments of this many bytes went back short of the limit.
     SegmentsReleased(u64),
+    /// The user has trimmed, so what went before no longer shows what the job needs.
     Trimmed,
 }
 
@@ -109,7 +110,7 @@ pub trait Policy<S: Storage> {
         0
     }
 
-    /// Called at each miss of a paged pool that no free block serves.
+    /// Called each time a paged pool tries to grow, which one miss may do several times.
     fn steer(&self, _view: View<'_, S>, _need: &Need) -> Steering {
         Steering::default()
     }

@@ -1,6 +1,6 @@
 //! Choosing idle memory to give back to the device.
 
-use super::zones::FIRST;
+use super::zones::ON_SMALL_PAGES;
 use crate::hal::Quirks;
 use crate::heap::{BlockIx, Kind, PoolIx, RegionIx, View, ZoneIx, idle};
 use crate::platform::Storage;
@@ -73,7 +73,7 @@ fn covers<S: Storage>(view: View<'_, S>, scope: Scope, zone: ZoneIx) -> bool {
             only.is_none_or(|only| only == zone.pool())
                 && !(pool.lends_pages() && zone.page_size() == page_size)
         }
-        Scope::Outgrown => pool.grown() && pool.lends_pages() && zone.class() == FIRST,
+        Scope::Outgrown => pool.grown() && pool.lends_pages() && zone.class() == ON_SMALL_PAGES,
         Scope::ReleasedPools => pool.is_released(),
     };
     pool.gives_back() && is_in_scope

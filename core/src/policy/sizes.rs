@@ -4,7 +4,7 @@ use crate::config::CrossStream;
 use crate::heap::{PoolIx, View};
 use crate::platform::Storage;
 use crate::tuning::{
-    ADDRESS_SHARE, PRIVATE_ADDRESSES, REGION_IN_LIMITS, REGION_IN_POOLS, SEGMENT_STEP,
+    ADDRESS_DIVISOR, PRIVATE_ADDRESSES, REGION_IN_LIMITS, REGION_IN_POOLS, SEGMENT_STEP,
     SHAREABLE_REGION_PAGES, SHARED_SEGMENT_MAX, SMALL_MAX, SMALLEST_REGION,
 };
 
@@ -30,7 +30,9 @@ pub(crate) fn region_size<S: Storage>(
         // Where ranks must agree on offsets, other pools must not decide a region's size.
         let share = match settings.cross_stream() {
             CrossStream::Never if slot.pinned() => 0,
-            _ => PRIVATE_ADDRESSES.saturating_sub(view.pools().private_addresses()) / ADDRESS_SHARE,
+            _ => {
+                PRIVATE_ADDRESSES.saturating_sub(view.pools().private_addresses()) / ADDRESS_DIVISOR
+            }
         };
         let room_to_grow = (slot.backed() + least).saturating_mul(REGION_IN_POOLS);
         wanted = wanted.min(share.max(room_to_grow).max(SMALLEST_REGION));

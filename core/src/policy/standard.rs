@@ -93,7 +93,7 @@ impl<S: Storage> Policy<S> for Standard {
         Steering {
             zones_changed: earlier.keeps_medium_apart() != self.survey.get().keeps_medium_apart(),
             hits_skip_shared: self.contention.get().is_on(),
-            pool_has_grown: zones::is_grown(view, need.zone),
+            pool_has_grown: zones::has_large_pages(view, need.zone),
         }
     }
 

@@ -7,30 +7,33 @@
 use crate::heap::{BlockIx, LARGE, MEDIUM, Need, PoolIx, SMALL, State, View, ZoneIx, ZoneKey};
 use crate::platform::Storage;
 use crate::tuning::{
-    BLOCKS_A_MISS, EXPOSED_SHARE, IDLE_SHARE, LEAST_SURVEYED_PAGES, MISSES_A_SURVEY, STRANDED_SHARE,
+    BLOCKS_PER_MISS, COVERED_DIVISOR, EXPOSED_DIVISOR, IDLE_DIVISOR, LEAST_SURVEYED_PAGES,
+    MISSES_PER_SURVEY, SMALL_POOL_STRETCH, STRANDED_DIVISOR,
 };
 
 /// The class of medium and large requests on small pages: while their pool is still small, or has
 /// idle ones that it cannot release. Otherwise its zone is left to drain.
-pub(super) const FIRST: u32 = 3;
+pub(super) const ON_SMALL_PAGES: u32 = 3;
 
 /// What medium blocks do to large pages.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Survey {
-    exposed: bool,
-    stranded: bool,
+    /// Many lie between live large blocks, and would each keep a large page if those were freed.
+    could_strand: bool,
+    /// Many have done so. This is never taken back.
+    has_stranded: bool,
     /// The count of misses at which it is made again.
     next: u64,
 }
 
 impl Survey {
     pub(super) fn keeps_medium_apart(self) -> bool {
-        self.exposed || self.stranded
+        self.could_strand || self.has_stranded
     }
 
     pub(super) fn renewed<S: Storage>(self, view: View<'_, S>) -> Self {
         let (misses, page_size) = (view.stats().misses_ever(), view.settings().page_size(LARGE));
-        if self.stranded || misses < self.next {
+        if self.has_stranded || misses < self.next {
             return self;
         }
         let is_live = |block: BlockIx| view[block].state() == State::Live;
@@ -53,17 +56,17 @@ impl Survey {
         }
         let peak = view.stats().peak_in_use().max(LEAST_SURVEYED_PAGES * page_size);
         Self {
-            exposed: exposed > peak / EXPOSED_SHARE,
-            stranded: stranded > peak / STRANDED_SHARE,
+            could_strand: exposed > peak / EXPOSED_DIVISOR,
+            has_stranded: stranded > peak / STRANDED_DIVISOR,
             next: misses
-                + MISSES_A_SURVEY
-                + u64::from(view.arena().slots_ever_used()) / BLOCKS_A_MISS,
+                + MISSES_PER_SURVEY
+                + u64::from(view.arena().slots_ever_used()) / BLOCKS_PER_MISS,
         }
     }
 }
 
-fn first_zone<S: Storage>(view: View<'_, S>) -> ZoneKey {
-    ZoneKey { class: FIRST, page_size: view.settings().page_size(SMALL) }
+fn small_page_zone<S: Storage>(view: View<'_, S>) -> ZoneKey {
+    ZoneKey { class: ON_SMALL_PAGES, page_size: view.settings().page_size(SMALL) }
 }
 
 pub(super) fn zone<S: Storage>(
@@ -74,7 +77,7 @@ pub(super) fn zone<S: Storage>(
 ) -> ZoneKey {
     let class = match view.settings().class_of(size) {
         SMALL => SMALL,
-        _ if is_still_small(view, pool, size) => return first_zone(view),
+        _ if is_still_small(view, pool, size) => return small_page_zone(view),
         MEDIUM if view[pool].pinned() || !survey.keeps_medium_apart() => LARGE,
         class => class,
     };
@@ -83,7 +86,7 @@ pub(super) fn zone<S: Storage>(
 
 fn is_still_small<S: Storage>(view: View<'_, S>, pool: PoolIx, size: u64) -> bool {
     let (slot, settings) = (&view[pool], view.settings());
-    let has_begun = || view.pools().find_zone(pool, first_zone(view)).is_some();
+    let has_begun = || view.pools().find_zone(pool, small_page_zone(view)).is_some();
     // A pinned pool could never move its first pages to where they are needed later, and some
     // drivers would not take them back.
     let could_release = settings.unmaps_freely() && !settings.keeps_released_pages();
@@ -92,12 +95,12 @@ fn is_still_small<S: Storage>(view: View<'_, S>, pool: PoolIx, size: u64) -> boo
     }
     let live = view.live_in(pool);
     let (wanted, idle) = (slot.backed().max(live + size), slot.backed() - live);
-    let stretch = if idle > wanted / IDLE_SHARE && has_begun() { 2 } else { 1 };
+    let stretch = if idle > wanted / IDLE_DIVISOR && has_begun() { SMALL_POOL_STRETCH } else { 1 };
     wanted <= settings.config().small_pages_until.saturating_mul(stretch)
 }
 
 /// Whether a zone has large pages for medium or large requests.
-pub(super) fn is_grown<S: Storage>(view: View<'_, S>, zone: ZoneIx) -> bool {
+pub(super) fn has_large_pages<S: Storage>(view: View<'_, S>, zone: ZoneIx) -> bool {
     matches!(view[zone].class() as usize, MEDIUM | LARGE)
 }
 
@@ -111,18 +114,20 @@ pub(super) fn on_idle_small_pages<S: Storage>(
     created: u64,
     takes_small: bool,
 ) -> Option<ZoneKey> {
-    let small = first_zone(view);
-    let applies = is_grown(view, need.zone)
+    let small = small_page_zone(view);
+    let applies = has_large_pages(view, need.zone)
         && view[need.zone].page_size() > small.page_size
         && need.stream.some().is_some()
         && view[need.pool].lends_pages();
     if !applies {
         return None;
     }
-    let wanted = (need.size / 2).max(need.size.saturating_sub(created));
+    let wanted = (need.size / COVERED_DIVISOR).max(need.size.saturating_sub(created));
     let mut idle = 0;
     let is_enough = (view.pools().zones_of(need.pool))
-        .filter(|&zone| view[zone].class() == FIRST || (takes_small && view[zone].is_small()))
+        .filter(|&zone| {
+            view[zone].class() == ON_SMALL_PAGES || (takes_small && view[zone].is_small())
+        })
         .flat_map(|zone| view.lists_for(zone, need.stream))
         .flat_map(|list| view.arena().smallest_first(list, small.page_size))
         .filter(|&block| view.settings().double_maps() || view.is_finished(block))

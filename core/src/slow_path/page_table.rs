@@ -5,7 +5,7 @@ use crate::Result;
 use crate::hal::PageHandle;
 use crate::platform::Storage;
 use crate::table::{Table, entry, index, readable};
-use crate::tuning::{CACHED_MAPPINGS_A_PAGE, CACHED_MAPPINGS_SHARE};
+use crate::tuning::{CACHED_MAPPINGS_DIVISOR, CACHED_MAPPINGS_PER_PAGE};
 use bytemuck::{CheckedBitPattern, NoUninit, Zeroable};
 use core::iter::successors;
 
@@ -85,8 +85,8 @@ impl<S: Storage> PageTable<S> {
         self.table.iter().map(|(_, slot)| slot).filter(|slot| slot.bytes > 0)
     }
 
-    pub(crate) fn need(&self, slots: u64) -> Result<()> {
-        self.table.need(slots.try_into().unwrap_or(u32::MAX))
+    pub(crate) fn require(&self, slots: u64) -> Result<()> {
+        self.table.require(slots.try_into().unwrap_or(u32::MAX))
     }
 
     /// Neighbouring pages get neighbouring buckets, so that little of a big table is ever touched.
@@ -194,8 +194,8 @@ impl<S: Storage> PageTable<S> {
 
     pub(crate) fn has_room_to_cache(&self, count: u64) -> bool {
         let pages = self.table.in_use() - self.aliases;
-        u64::from(self.cached) + count <= CACHED_MAPPINGS_A_PAGE * u64::from(pages)
-            && self.table.in_use() <= self.table.capacity() / CACHED_MAPPINGS_SHARE
+        u64::from(self.cached) + count <= CACHED_MAPPINGS_PER_PAGE * u64::from(pages)
+            && self.table.in_use() <= self.table.capacity() / CACHED_MAPPINGS_DIVISOR
     }
 
     /// The page's other mappings.

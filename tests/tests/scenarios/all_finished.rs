@@ -195,3 +195,30 @@ fn the_drivers_pool_is_told_late_but_the_stream_reuses_its_blocks_at_once() {
         assert_eq!(rig.stats().host_waits, 0);
     }
 }
+
+#[test]
+fn a_restored_block_whose_stream_is_gone_waits_for_the_device_when_freed() {
+    let rig = all_finished(Profile::Cuda, "");
+    let ([gone, reader, other], pool) = (rig.streams(), rig.pool());
+    let (graph, output) = rig.capture(pool, gone, || rig.take(PAGE, gone));
+    let mut saved = Vec::new();
+    rig.checkpoint(pool, &mut saved).unwrap();
+    let address = output.address();
+    rig.free(output.block).unwrap();
+    rig.retire_stream(gone).unwrap();
+    rig.synchronize().unwrap();
+    rig.restore(pool, &mut saved).unwrap();
+    rig.mock.fill(rig.raw(reader), address, PAGE, 7).unwrap();
+    rig.free_address(address).unwrap();
+    assert_ne!(rig.give(rig.take_in(pool, PAGE, other)), address);
+    rig.mock.release_graph(graph).unwrap();
+}
+
+#[test]
+fn an_idle_stream_that_is_never_waited_for_does_not_stop_waiting_at_the_limit() {
+    let rig = all_finished(Profile::Cuda, "");
+    let [own, other] = rig.streams();
+    rig.stream_with(StreamOptions::default().never_waited_for());
+    assert_eq!(rig.churn(GIB, own), rig.churn(GIB, other));
+    assert_eq!(rig.stats().num_sync_all_streams, 0);
+}

@@ -118,3 +118,21 @@ fn guard_mode_a_capture_and_a_pools_limit_are_named_as_causes() {
     let report = out_of_memory(rig.allocate_with(Request::new(32 * MIB, stream).in_pool(pool)));
     assert!(advice(&report).contains("pool's own limit"), "{report}");
 }
+
+#[test]
+fn other_pools_are_not_blamed_for_a_pools_own_limit_or_backing() {
+    let rig = Rig::new(Profile::Cuda, "");
+    let [stream] = rig.streams();
+    let (graph, _) = rig.capture(rig.pool(), stream, || rig.churn(4 * PAGE, stream));
+    let tight = rig.create_pool(PoolOptions::default().limit(3 * MIB)).unwrap();
+    let report = out_of_memory(rig.allocate_with(Request::new(5 * MIB / 2, stream).in_pool(tight)));
+    assert!(!advice(&report).contains("graph"), "{report}");
+
+    let plain = PoolOptions::default().backing(Backing::Plain).limit(64 * MIB);
+    let plain = rig.create_pool(plain).unwrap();
+    rig.give(rig.take_in(plain, 64 * MIB, stream));
+    let _kept = rig.give_every_other((0..8).map(|_| rig.take_in(plain, 8 * MIB, stream)).collect());
+    let report = out_of_memory(rig.allocate_with(Request::new(24 * MIB, stream).in_pool(plain)));
+    assert!(advice(&report).ends_with("between live blocks: free some of them"), "{report}");
+    rig.mock.release_graph(graph).unwrap();
+}

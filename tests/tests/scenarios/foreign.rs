@@ -52,3 +52,16 @@ fn a_block_freed_on_another_stream_still_waits_for_its_own() {
     assert_eq!(rig.reserved(), 2 * GIB);
     gate.open();
 }
+
+#[test]
+fn a_miss_does_not_synchronise_the_device_during_its_own_streams_capture() {
+    let rig = idle(Profile::Hip70, "");
+    let [gone, capturing] = [(); 2].map(|()| rig.stream_with(StreamOptions::default().foreign()));
+    rig.churn(64 * MIB, gone);
+    rig.abandon_stream(gone).unwrap();
+    rig.mock.begin_capture(rig.raw(capturing)).unwrap();
+    let block = rig.allocate(64 * MIB, capturing).unwrap();
+    let graph = rig.mock.end_capture(rig.raw(capturing)).expect("the capture is intact");
+    rig.mock.release_graph(graph).unwrap();
+    rig.free(block).unwrap();
+}

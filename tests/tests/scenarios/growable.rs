@@ -212,3 +212,15 @@ fn a_recorded_stream_holds_a_buffer_whatever_its_length_was_then() {
     rig.free_growable(buffer).unwrap();
     assert_eq!(rig.stats().pending_bytes, 8 * MIB);
 }
+
+#[test]
+fn a_hook_that_takes_back_each_buffers_new_pages_does_not_hang_a_group() {
+    let rig = Rig::new(Profile::Cuda, "limit:64MiB");
+    let [stream] = rig.streams();
+    let buffers = [buffer(&rig, stream), buffer(&rig, stream)];
+    rig.set_reclaim_hook(move |allocator, _| {
+        buffers.iter().all(|&buffer| allocator.shrink(buffer, 0).is_ok())
+    });
+    out_of_memory(rig.grow(&buffers.map(|buffer| (buffer, 48 * MIB))));
+    assert_eq!(rig.live(), 0);
+}

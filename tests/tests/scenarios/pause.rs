@@ -210,3 +210,33 @@ fn a_driver_that_frees_pages_only_with_their_addresses_can_pause() {
     rig.resume(pool).unwrap();
     rig.give_all(blocks);
 }
+
+#[test]
+fn a_resume_calls_the_reclaim_hook_before_it_fails() {
+    let rig = Rig::new(Profile::Cuda, "limit:128MiB");
+    let ([stream], pool) = (rig.streams(), rig.pool());
+    let weights = rig.take_in(pool, 4 * PAGE, stream);
+    rig.pause(pool, Contents::Save).unwrap();
+    let cache = std::sync::Mutex::new(rig.take_many(8, PAGE, stream));
+    rig.set_reclaim_hook(move |allocator, _| {
+        let evicted = cache.lock().unwrap().pop();
+        evicted.is_some_and(|evicted| allocator.free(evicted.block).is_ok())
+    });
+    rig.resume(pool).unwrap();
+    assert_eq!((rig.live(), rig.stats().num_ooms), (8 * PAGE, 0));
+    rig.give(weights);
+}
+
+#[test]
+fn a_trim_during_a_capture_leaves_the_host_buffer() {
+    let (rig, pool, blocks) = stocked(Profile::Cuda);
+    rig.pause(pool, Contents::Save).unwrap();
+    rig.resume(pool).unwrap();
+    let capture = rig.declare_capture().unwrap();
+    rig.trim().unwrap();
+    assert_eq!(rig.mock.calls(Call::FreeHost), 0);
+    rig.end_capture(capture).unwrap();
+    rig.trim().unwrap();
+    assert_eq!(rig.mock.calls(Call::FreeHost), 1);
+    rig.give_all(blocks);
+}

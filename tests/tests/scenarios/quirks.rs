@@ -69,3 +69,37 @@ fn running_out_of_addresses_is_an_error_only_if_none_can_be_given_up() {
     rig.give(block);
     rig.give(rig.take_in(rig.pool(), 192 * MIB, stream));
 }
+
+#[test]
+fn where_unmapping_waits_a_pause_still_gives_back_freed_pages() {
+    let rig = Rig::new(Profile::Hip714, "");
+    let ([stream], pool) = (rig.streams(), rig.pool());
+    rig.stream_with(StreamOptions::default().never_waited_for());
+    let [kept, freed] = [2, 20].map(|pages| rig.take_in(pool, pages * PAGE, stream));
+    rig.give(freed);
+    rig.pause(pool, Contents::Save).unwrap();
+    assert_eq!(rig.reserved(), 0);
+    rig.resume(pool).unwrap();
+    assert_eq!(rig.reserved(), 2 * PAGE);
+    rig.give(kept);
+}
+
+#[test]
+fn where_unmapping_waits_an_import_that_ends_in_a_capture_is_unmapped_later() {
+    let rig = Rig::new(Profile::Hip714, "");
+    let [stream, user] = rig.streams();
+    let pool = rig.create_pool(PoolOptions::default().shareable()).unwrap();
+    let block = rig.take_in(pool, KIB, stream);
+    let exported = rig.export(&block).unwrap();
+    let import = rig.begin_import(1, &exported.layout).unwrap();
+    let descriptor = rig.export_page(exported.lease, 0).unwrap();
+    rig.import_page(import, 0, descriptor).unwrap();
+    pagequilt::hal::Sharing::close_handle(&*rig.mock, descriptor);
+    let (graph, ()) =
+        rig.capture(rig.pool(), stream, || rig.release_import_after(import, &[user]).unwrap());
+    assert_eq!(rig.mock.calls(Call::Unmap), 0);
+    rig.trim().unwrap();
+    assert_eq!(rig.mock.calls(Call::Unmap), 1);
+    rig.end_lease(exported.lease).unwrap();
+    rig.mock.release_graph(graph).unwrap();
+}

@@ -63,7 +63,7 @@ pub struct BlockSlot {
     pub(super) bin: u16,
     pub(super) state: State,
     /// While live: freeing it takes more than putting it on its list.
-    pub(super) special: bool,
+    pub(super) slow_to_free: bool,
 }
 
 static_assertions::assert_eq_size!(BlockSlot, [u8; 64]);
@@ -73,7 +73,7 @@ const SEALED: u16 = u16::MAX;
 
 impl BlockSlot {
     getters!(address: u64, size: u64, after: BlockIx, next: BlockIx, generation: u32);
-    getters!(list: ListIx, region: RegionIx, state: State, special: bool);
+    getters!(list: ListIx, region: RegionIx, state: State, slow_to_free: bool);
 
     #[inline(always)]
     pub(crate) fn requested(&self) -> u64 {

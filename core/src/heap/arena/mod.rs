@@ -107,7 +107,7 @@ impl<S: Storage> Arena<S> {
         self.blocks.available() > self.slots_in_reserve
     }
 
-    pub(crate) fn need_slots(&self, count: u64) -> Result<()> {
+    pub(crate) fn require_slots(&self, count: u64) -> Result<()> {
         if u64::from(self.open_slots()) < count {
             return Err(Error::TableFull(TableName::Blocks));
         }

@@ -18,7 +18,7 @@ impl<S: Storage> Arena<S> {
     ) -> u64 {
         let slot = &mut self.blocks[block];
         slot.state = State::Live;
-        slot.special = false;
+        slot.slow_to_free = false;
         slot.list = list;
         slot.requested_or_epoch = requested;
         slot.tag = tag.0;
@@ -69,20 +69,20 @@ impl<S: Storage> Arena<S> {
         self.blocks[block].set_sealed(sealed);
     }
 
-    pub(in crate::heap) fn set_special(&mut self, block: BlockIx) {
-        self.blocks[block].special = true;
+    pub(in crate::heap) fn set_slow_to_free(&mut self, block: BlockIx) {
+        self.blocks[block].slow_to_free = true;
     }
 
     pub(in crate::heap) fn set_tag(&mut self, block: BlockIx, tag: Tag) {
         self.blocks[block].tag = tag.0;
     }
 
-    /// A block that has ever had a hold is special.
+    /// A block that has ever had a hold is slow to free.
     #[inline(always)]
     pub(in crate::heap) fn set_first_hold(&mut self, block: BlockIx, hold: HoldIx) {
         let slot = &mut self.blocks[block];
         slot.set_first_hold(hold);
-        slot.special = true;
+        slot.slow_to_free = true;
     }
 
     pub(in crate::heap) fn start_indexing(&mut self) {
@@ -105,7 +105,7 @@ impl<S: Storage> Arena<S> {
 /// Free blocks and holes.
 impl<S: Storage> Arena<S> {
     /// Frees a block whose life has just ended to its own list, in the epoch that `open_epoch` gives
-    /// for that list's owner. Returns false, and does nothing, if the block is special.
+    /// for that list's owner. Returns false, and does nothing, if the block is slow to free.
     #[inline(always)]
     pub(in crate::heap) fn free_ordinary(
         &mut self,
@@ -113,7 +113,7 @@ impl<S: Storage> Arena<S> {
         open_epoch: impl FnOnce(StreamIx) -> u64,
     ) -> bool {
         let slot = &mut self.blocks[block];
-        if slot.special {
+        if slot.slow_to_free {
             return false;
         }
         let list = &self.lists[slot.list];

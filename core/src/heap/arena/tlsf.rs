@@ -104,8 +104,8 @@ impl<S: Storage> Arena<S> {
         successors(shared.some(), |&list| self[list].next.some())
     }
 
-    pub(crate) fn need_lists(&self, count: u32) -> Result<()> {
-        self.lists.need(count)
+    pub(crate) fn require_lists(&self, count: u32) -> Result<()> {
+        self.lists.require(count)
     }
 
     /// Adds a list to a zone; with no `shared` list yet, it becomes that. An owner's is chained to
@@ -127,9 +127,15 @@ impl<S: Storage> Arena<S> {
             ..Zeroable::zeroed()
         };
         if owner != StreamIx::NIL {
-            self.lists[list].next = core::mem::replace(&mut self.lists[shared].next, list);
+            self.chain_to_shared(list);
         }
         list
+    }
+
+    /// Makes a list one of its zone's private lists.
+    pub(in crate::heap) fn chain_to_shared(&mut self, list: ListIx) {
+        let shared = self[list].shared;
+        self.lists[list].next = core::mem::replace(&mut self.lists[shared].next, list);
     }
 
     pub(in crate::heap) fn remove_list(&mut self, list: ListIx) {

@@ -101,7 +101,7 @@ impl<S: Storage> Pools<S> {
         if pool == PoolIx::DEFAULT { Err(Error::DefaultPool) } else { Ok(pool) }
     }
 
-    pub(crate) fn need_active(&self, pool: PoolIx) -> Result<()> {
+    pub(crate) fn require_active(&self, pool: PoolIx) -> Result<()> {
         match self[pool].phase {
             Phase::Active => Ok(()),
             Phase::Changing | Phase::Paused => Err(Error::PoolPaused),

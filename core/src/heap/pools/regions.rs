@@ -124,7 +124,7 @@ impl<S: Storage> Pools<S> {
     }
 
     pub(crate) fn need_region(&self) -> Result<()> {
-        self.regions.need(1)
+        self.regions.require(1)
     }
 
     /// Adds a region, whose first block the caller [names](Self::set_first) next.

@@ -68,7 +68,7 @@ impl<S: Storage> Pools<S> {
     /// The pool, if there is one, is a graph's from now on.
     pub(in crate::heap) fn begin_capture(&mut self, pool: Option<PoolIx>) -> Result<CaptureId> {
         if let Some(pool) = pool {
-            self.need_active(pool)?;
+            self.require_active(pool)?;
             if self[pool].kind() == Kind::Ordered {
                 return Err(Error::Unsupported(Feature::Graphs));
             }

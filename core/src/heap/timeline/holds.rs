@@ -55,7 +55,7 @@ impl<S: Storage> Timeline<S> {
     }
 
     pub(crate) fn need_holds(&self, count: u32) -> Result<()> {
-        self.holds.need(count)
+        self.holds.require(count)
     }
 
     pub(crate) fn siblings(&self, first: HoldIx) -> impl Iterator<Item = HoldIx> {
