@@ -1,6 +1,7 @@
 //! Drivers and devices on which the usual ways would do harm.
 
 use crate::rig::*;
+use std::os::fd::{FromRawFd, OwnedFd};
 
 #[test]
 fn a_driver_that_loses_writes_to_fresh_mappings_gets_plain_segments() {
@@ -94,7 +95,8 @@ fn where_unmapping_waits_an_import_that_ends_in_a_capture_is_unmapped_later() {
     let import = rig.begin_import(1, &exported.layout).unwrap();
     let descriptor = rig.export_page(exported.lease, 0).unwrap();
     rig.import_page(import, 0, descriptor).unwrap();
-    pagequilt::hal::Sharing::close_handle(&*rig.mock, descriptor);
+    // SAFETY: the export opened it for this test, which does not use it again.
+    drop(unsafe { OwnedFd::from_raw_fd(descriptor.0) });
     let (graph, ()) =
         rig.capture(rig.pool(), stream, || rig.release_import_after(import, &[user]).unwrap());
     assert_eq!(rig.mock.calls(Call::Unmap), 0);
