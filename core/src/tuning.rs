@@ -2,7 +2,7 @@
 //! result. The sizes of pages are settings, and a data structure keeps its own dimensions.
 //! docs/architecture.md says how to judge a change.
 
-use crate::MIB;
+use crate::{KIB, MIB};
 
 // Size classes.
 
@@ -21,6 +21,10 @@ pub(crate) const MEDIUM_DIVISOR: u64 = 2;
 /// is idle: pages that queued work still uses could not be released, only held twice.
 pub(crate) const IDLE_DIVISOR: u64 = 16;
 pub(crate) const SMALL_POOL_STRETCH: u64 = 2;
+
+/// In a small pool, only blocks up to this size wait unmerged for a request of their size. While
+/// larger ones wait, hits cut into idle pages, and each of those is a percent of such a job.
+pub(crate) const SMALL_POOL_QUICK_MAX: u64 = KIB;
 
 /// A large request goes to small pages, which cost more calls, only if idle ones cover one part in
 /// this many of it.

@@ -3,7 +3,7 @@
 use super::attempt::{Attempt, Growth};
 use crate::hal::{Device, ErrorKind};
 use crate::heap::claim::{Claim, Claimed, Terms};
-use crate::heap::{Heap, Need, RegionIx, growable, lifetimes, regions};
+use crate::heap::{Heap, Need, RegionIx, growable, lifetimes, lists, regions};
 use crate::pages::moves;
 use crate::pages::release::{self, OldMappings};
 use crate::platform::{Platform, Storage};
@@ -48,6 +48,7 @@ pub(super) fn grow<P: Platform>(
         if steering.pool_has_grown {
             lifetimes::set_grown(heap, need.pool);
         }
+        lists::limit_quick_blocks(heap, need.pool, steering.quick_limit.unwrap_or(u64::MAX));
         heap.view().above_floor()
     });
     release::release_idle(slow, Scope::Outgrown, Amount::AtMost(above_floor));

@@ -95,7 +95,7 @@ pub(crate) fn begin_capture<S: Storage>(
     let pool = pool.map(|pool| heap.pools.find_private(pool)).transpose()?;
     let capture = heap.pools.begin_capture(pool)?;
     if let Some(pool) = pool {
-        lists::stop_quick_lists(heap, pool);
+        lists::limit_quick_blocks(heap, pool, 0);
     }
     Ok(capture)
 }

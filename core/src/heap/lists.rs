@@ -54,14 +54,21 @@ fn open_zone<S: Storage>(heap: &mut Heap<S>, pool: PoolIx, key: ZoneKey) -> Resu
 
 fn add<S: Storage>(heap: &mut Heap<S>, zone: ZoneIx, shared: ListIx, owner: StreamIx) -> ListIx {
     // In a pinned pool another thread's miss, which merges quick blocks, must not move a block.
-    let quick_limit = if heap.pools.pool_of(zone).pinned() { 0 } else { SMALL_MAX };
+    let quick_limit = match shared.some() {
+        Some(shared) => heap[shared].quick_limit(),
+        None if heap.pools.pool_of(zone).pinned() => 0,
+        None => SMALL_MAX,
+    };
     heap.arena.add_list(zone, shared, owner, quick_limit)
 }
 
-/// For a pool that has just become pinned.
-pub(super) fn stop_quick_lists<S: Storage>(heap: &mut Heap<S>, pool: PoolIx) {
-    for zone in heap.pools.zones_of(pool) {
-        heap.arena.stop_quick_lists(heap.pools[zone].shared());
+/// From now on, a larger block that is freed in the pool merges at once; in a pinned pool, all do.
+pub(crate) fn limit_quick_blocks<S: Storage>(heap: &mut Heap<S>, pool: PoolIx, bytes: u64) {
+    let bytes = if heap[pool].pinned() { 0 } else { bytes.min(SMALL_MAX) };
+    for shared in heap.pools.zones_of(pool).map(|zone| heap.pools[zone].shared()) {
+        if heap.arena[shared].quick_limit() != bytes {
+            heap.arena.set_quick_limit(shared, bytes);
+        }
     }
 }
 

@@ -58,6 +58,8 @@ pub struct Steering {
     pub hits_skip_shared: bool,
     /// The request's pool has outgrown its small pages.
     pub pool_has_grown: bool,
+    /// In the request's pool, freed blocks over this size merge at once. `None` is the usual size.
+    pub quick_limit: Option<u64>,
 }
 
 /// Something that a policy may want to remember.

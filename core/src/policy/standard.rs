@@ -7,6 +7,7 @@ use super::{Allowance, Goal, Notice, Plan, Policy, Scope, Steering, placement};
 use crate::heap::claim::{Donors, Origin};
 use crate::heap::{Handover, Need, PoolIx, View, Window, ZoneKey};
 use crate::platform::Storage;
+use crate::tuning::SMALL_POOL_QUICK_MAX;
 use core::cell::Cell;
 
 #[derive(Debug, Default)]
@@ -94,6 +95,7 @@ impl<S: Storage> Policy<S> for Standard {
             zones_changed: earlier.keeps_medium_apart() != self.survey.get().keeps_medium_apart(),
             hits_skip_shared: self.contention.get().is_on(),
             pool_has_grown: zones::has_large_pages(view, need.zone),
+            quick_limit: zones::is_all_on_small_pages(view, need).then_some(SMALL_POOL_QUICK_MAX),
         }
     }
 

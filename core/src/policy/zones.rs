@@ -99,6 +99,13 @@ fn is_still_small<S: Storage>(view: View<'_, S>, pool: PoolIx, size: u64) -> boo
     wanted <= settings.config().small_pages_until.saturating_mul(stretch)
 }
 
+/// Whether the request's pool is small, and has blocks of several classes on its small pages.
+pub(super) fn is_all_on_small_pages<S: Storage>(view: View<'_, S>, need: &Need) -> bool {
+    !view[need.pool].grown()
+        && !has_large_pages(view, need.zone)
+        && view.pools().find_zone(need.pool, small_page_zone(view)).is_some()
+}
+
 /// Whether a zone has large pages for medium or large requests.
 pub(super) fn has_large_pages<S: Storage>(view: View<'_, S>, zone: ZoneIx) -> bool {
     matches!(view[zone].class() as usize, MEDIUM | LARGE)

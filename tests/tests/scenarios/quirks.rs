@@ -87,7 +87,9 @@ fn where_unmapping_waits_a_pause_still_gives_back_freed_pages() {
 
 #[test]
 fn where_unmapping_waits_an_import_that_ends_in_a_capture_is_unmapped_later() {
-    let rig = Rig::new(Profile::Hip714, "");
+    let mut capacity = roomy();
+    capacity.imports = 1;
+    let rig = Rig::with(mock(Profile::Hip714).build(), "", capacity);
     let [stream, user] = rig.streams();
     let pool = rig.create_pool(PoolOptions::default().shareable()).unwrap();
     let block = rig.take_in(pool, KIB, stream);

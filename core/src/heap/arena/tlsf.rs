@@ -57,7 +57,7 @@ entry!(FreeList, ListIx, FreeLists, next);
 
 impl FreeList {
     getters!(live_bytes: u64, live_blocks: u32, oldest_epoch: u64);
-    getters!(owner: StreamIx, zone: ZoneIx, shared: ListIx);
+    getters!(quick_limit: u64, owner: StreamIx, zone: ZoneIx, shared: ListIx);
 
     pub(crate) fn is_empty(&self) -> bool {
         self.summary == 0
@@ -165,11 +165,11 @@ impl<S: Storage> Arena<S> {
         }
     }
 
-    /// From now on, every block that is freed to this zone's lists merges at once.
-    pub(in crate::heap) fn stop_quick_lists(&mut self, shared: ListIx) {
+    /// From now on, a larger block that is freed to this zone's lists merges at once.
+    pub(in crate::heap) fn set_quick_limit(&mut self, shared: ListIx, bytes: u64) {
         let mut next = shared;
         while let Some(list) = next.some() {
-            self.lists[list].quick_limit = 0;
+            self.lists[list].quick_limit = bytes;
             next = self[list].next;
         }
     }
