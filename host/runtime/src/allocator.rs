@@ -36,7 +36,7 @@ impl Allocator {
     /// # Errors
     ///
     /// If the device cannot be opened, or the settings are bad or do not suit it.
-    pub fn open(choice: DeviceChoice) -> Result<Self, OpenError> {
+    pub fn open(choice: DeviceChoice) -> std::result::Result<Self, OpenError> {
         Self::builder().open(choice)
     }
 
