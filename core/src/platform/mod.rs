@@ -68,7 +68,8 @@ pub trait Platform: Sized {
     /// Hears that a plain or custom segment is about to go back, so that whoever registered it can
     /// let go first. If the driver then refuses, the segment stays, and this is heard again later.
     /// Requests at the limit and new captures wait for the segment, so it must make neither,
-    /// unless [`is_releasing_segment`](Self::is_releasing_segment) tells of it.
+    /// unless [`is_releasing_segment`](Self::is_releasing_segment) tells of it. It is not called
+    /// when the allocator is dropped.
     fn releasing_segment(&self, at: Address, bytes: u64) {
         let _ = (at, bytes);
     }
