@@ -1,7 +1,7 @@
 //! The sizes of the tables.
 
 use crate::MIB;
-use crate::tuning::CLASSES;
+use crate::tuning::ZONES;
 use core::fmt;
 
 /// The largest block or region: 4 TiB.
@@ -53,7 +53,7 @@ impl Capacity {
             mappings: narrow(2 * pages + 2),
             regions: narrow(if live < pages { live } else { pages } + 8),
             streams,
-            free_lists: narrow((CLASSES as u64 + 1) * (streams as u64 + 2)),
+            free_lists: narrow(ZONES * (streams as u64 + 2)),
             holds: if streams > 1 { narrow(2 * live) } else { 0 },
             pools: 1,
             imports: 0,

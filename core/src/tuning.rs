@@ -4,52 +4,44 @@
 
 use crate::{KIB, MIB};
 
-// Size classes.
+// Zones.
 
-/// Requests are kept apart as small, medium and large: a block that outlives its neighbours strands
-/// least among blocks of its own size.
-pub(crate) const CLASSES: usize = 3;
+/// The most zones that a pool's requests are spread over: tiny, small, medium and large.
+pub(crate) const ZONES: u64 = 4;
+
+/// The largest tiny request. Left among small ones, these keep nearly every page in tiny_survivors.
+pub(crate) const TINY_MAX: u64 = 64 * KIB;
 
 /// The largest small request. It is PyTorch's, whose statistics are split at this size.
 pub(crate) const SMALL_MAX: u64 = MIB;
 
-/// A medium request is up to one part in this many of a large page. A bigger one strands less than
-/// it uses.
-pub(crate) const MEDIUM_DIVISOR: u64 = 2;
-
-/// A small pool stays on small pages `SMALL_POOL_STRETCH` times as long while one part in this many
-/// is idle: pages that queued work still uses could not be released, only held twice.
-pub(crate) const IDLE_DIVISOR: u64 = 16;
-pub(crate) const SMALL_POOL_STRETCH: u64 = 2;
-
-/// In a small pool, only blocks up to this size wait unmerged for a request of their size. While
+/// In a young pool, only blocks up to this size wait unmerged for a request of their size. While
 /// larger ones wait, hits cut into idle pages, and each of those is a percent of such a job.
-pub(crate) const SMALL_POOL_QUICK_MAX: u64 = KIB;
+pub(crate) const YOUNG_POOL_QUICK_MAX: u64 = KIB;
 
-/// A large request goes to small pages, which cost more calls, only if idle ones cover one part in
-/// this many of it.
-pub(crate) const COVERED_DIVISOR: u64 = 2;
+/// A medium request is up to this many large pages. They are kept apart once a job has grown by the
+/// second number of pages with no larger one, as churn_medium does, and no model's step.
+pub(crate) const MEDIUM_IN_PAGES: u64 = 2;
+pub(crate) const MEDIUM_RUN_IN_PAGES: u64 = 24;
 
-/// Medium blocks get regions of their own while the large pages that they could strand exceed one
-/// part in this many of the peak.
-pub(crate) const EXPOSED_DIVISOR: u64 = 4;
+/// Changing a pool's pages is cheap while its peak is under this many large ones. If they strand
+/// the next share of the peak by then, as in vit_train, only larger blocks than that go on them.
+pub(crate) const EARLY_IN_PAGES: u64 = 128;
+pub(crate) const STRANDED_EARLY: f64 = 0.02;
 
-/// They keep them for good once the bytes that they do strand exceed one part in this many.
-pub(crate) const STRANDED_DIVISOR: u64 = 12;
+/// Later, this share keeps only medium blocks apart, as in regrown. llama_varlen passes through 5%.
+pub(crate) const STRANDED_LATE: f64 = 0.08;
 
-/// Below a peak of this many large pages, whole pages are too coarse a measure of that.
-pub(crate) const LEAST_SURVEYED_PAGES: u64 = 128;
-
-/// That survey visits every block, so it waits this many misses, and one more for each so many
-/// block slots.
-pub(crate) const MISSES_PER_SURVEY: u64 = 4;
-pub(crate) const BLOCKS_PER_MISS: u64 = 128;
+/// A large page for each block, as a share of the peak. Above the first, blocks are few pages each,
+/// and early stranding will last. Below the second, as in llm_decode, they are mostly giants, which
+/// strand much at one moment and nothing at the next, and would be slow to move on small pages.
+pub(crate) const CROWDED: f64 = 0.8;
+pub(crate) const SPARSE: f64 = 0.33;
 
 // The budget.
 
-/// Past this multiple of the peak in use, idle pages of another size go before the total grows.
-/// A phase of small blocks and one of large blocks would otherwise hold both.
-pub(crate) const GROWTH_BOUND: f64 = 1.10;
+/// A job whose steps need idle pages of both sizes may hold this multiple of the peak to keep them.
+pub(crate) const SETTLING_BOUND: f64 = 1.03;
 
 /// Streams keep their own caches while the slack would hold the whole job this many times more.
 pub(crate) const ROOMY_IN_JOBS: u64 = 2;
@@ -64,8 +56,8 @@ pub(crate) const OUT_OF_REACH_DIVISOR: u64 = 8;
 
 // Streams.
 
-/// Streams compete if one grows while others have one part in this many of the peak idle, but
-/// unfinished, as in prefetch_overlap.
+/// Streams compete if one grows more than one part in this many past the peak, while others have
+/// as much idle but unfinished, as in prefetch_overlap.
 pub(crate) const UNFINISHED_DIVISOR: u64 = 8;
 
 /// A stream with less idle than the request, and than one part in this many of the peak, is not
@@ -97,13 +89,13 @@ pub(crate) const RETURNS_TRIED: usize = 256;
 /// Donors that the policy names at once. After a full batch, it is asked for another.
 pub(crate) const DONORS_PER_BATCH: usize = 64;
 
-/// Enough of a list's largest blocks to tell roughly how much it holds.
-pub(crate) const BLOCKS_COUNTED: usize = 64;
+/// Enough of a list's blocks to tell roughly how much it holds.
+pub(crate) const BLOCKS_COUNTED: usize = 512;
 
 // Addresses.
 
-/// A region of a pool whose pages move is this multiple of the limit: see `STALE_BOUND`.
-pub(crate) const REGION_IN_LIMITS: u64 = 8;
+/// A region of the default pool is this large until the pool outgrows it, whatever the device.
+pub(crate) const FIRST_REGION: u64 = 128 << 30;
 
 /// An importer mirrors a shareable region whole, so one has only this many pages.
 pub(crate) const SHAREABLE_REGION_PAGES: u64 = 32;

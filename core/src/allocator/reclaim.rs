@@ -59,6 +59,8 @@ impl<P: Platform> Allocator<P> {
             let peak = heap.stats().peak_in_use().min(heap.settings().floor());
             heap.stats_mut().set_peak_in_use(peak);
             policy.notice(Notice::Trimmed);
+            heap.timeline_mut().forget_hit_lists();
+            heap.set_hits_skip_shared(false);
             before.saturating_sub(heap.stats().reserved())
         }))
     }

@@ -3,7 +3,7 @@
 use super::attempt::{Attempt, Growth};
 use super::paged::{self, Place};
 use crate::Result;
-use crate::heap::{Need, SMALL};
+use crate::heap::Need;
 use crate::pages::release;
 use crate::platform::Platform;
 use crate::slow_path::{SlowPath, is_out_of_memory};
@@ -16,7 +16,7 @@ pub(super) fn grow<P: Platform>(
     gap: u64,
 ) -> Result<Growth> {
     let (step, room) = slow.decide(|heap, policy| {
-        (heap.settings().page_size(SMALL), attempt.room_in_pool(heap.view(), policy, need))
+        (heap.settings().small_page(), attempt.room_in_pool(heap.view(), policy, need))
     });
     let size = need.size.next_multiple_of(step.max(need.alignment));
     if size > room {

@@ -3,7 +3,7 @@
 use super::attempt::{Attempt, Growth};
 use crate::hal::{Device, ErrorKind};
 use crate::heap::claim::{Claim, Claimed, Terms};
-use crate::heap::{Heap, Need, RegionIx, growable, lifetimes, lists, regions};
+use crate::heap::{Heap, Need, RegionIx, growable, lists, regions};
 use crate::pages::moves;
 use crate::pages::release::{self, OldMappings};
 use crate::platform::{Platform, Storage};
@@ -44,9 +44,6 @@ pub(super) fn grow<P: Platform>(
         heap.set_hits_skip_shared(steering.hits_skip_shared);
         if steering.zones_changed {
             heap.timeline_mut().forget_hit_lists();
-        }
-        if steering.pool_has_grown {
-            lifetimes::set_grown(heap, need.pool);
         }
         lists::limit_quick_blocks(heap, need.pool, steering.quick_limit.unwrap_or(u64::MAX));
         heap.view().above_floor()
@@ -162,11 +159,22 @@ pub(super) fn fill<P: Platform>(
             Decision::Done(growth) => return Ok(Some(growth)),
             Decision::Map(claim) => return map(slow, claim, need, attempt).map(Some),
             Decision::ReleaseFirst(scope, bytes) => {
-                release::release_idle(slow, scope, Amount::AtLeast(bytes));
+                replace_pages(slow, need, scope, bytes);
                 may_release_first = false;
             }
         }
     }
+}
+
+/// Releases idle pages ahead of creating others, and tells the policy how much went.
+fn replace_pages<P: Platform>(slow: &mut SlowPath<'_, P>, need: &Need, scope: Scope, bytes: u64) {
+    let before = slow.view(|view| view.stats().reserved());
+    release::release_idle(slow, scope, Amount::AtLeast(bytes));
+    slow.decide(|heap, policy| {
+        let bytes = before.saturating_sub(heap.stats().reserved());
+        let by_large = heap[need.zone].page_size() > heap.settings().small_page();
+        policy.notice(Notice::PagesReplaced { bytes, by_large });
+    });
 }
 
 /// Asks the policy, and claims what it plans, in one spell under the fast lock.

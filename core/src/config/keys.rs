@@ -35,6 +35,7 @@ keys! {
     Slack "slack" "a percentage of the peak that is 0 or more, such as 1%, a fraction under 1, or unlimited";
     CrossStream "cross_stream" "all_finished, finished, wait or never";
     DeviceFence "device_fence" FLAG;
+    AdaptivePages "adaptive_pages" "True or False, and False unless the page sizes are the default ones";
     SmallPageSize "small_page_size" "a power of two up to 1GiB, such as 2MiB";
     LargePageSize "large_page_size" "a power of two from small_page_size to 1GiB, such as 16MiB";
     SmallPagesUntil "small_pages_until" "a size such as 512MiB, or 0 for none";

@@ -16,6 +16,9 @@ pub use size::ParseBytesError;
 
 use crate::{Address, MIB};
 
+const SMALL_PAGE: u64 = 2 * MIB;
+const LARGE_PAGE: u64 = 16 * MIB;
+
 /// Where a pool's memory comes from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -114,6 +117,9 @@ pub struct Config {
     /// that peak. With `f64::INFINITY`, pages move, and memory passes between streams, only
     /// near the limit.
     pub slack: f64,
+    /// Whether blocks that would waste much of a large page go on small ones instead. It has no
+    /// effect unless both page sizes are the default ones.
+    pub adaptive_pages: bool,
     /// The page size for small requests: a power of two, raised to the device's granularity.
     pub small_page_size: u64,
     /// The page size for large requests: a power of two, and no smaller than the small page.
@@ -150,6 +156,16 @@ pub struct Config {
     pub garbage_collection_threshold: Option<f64>,
 }
 
+impl Config {
+    pub(crate) fn adapts(&self) -> bool {
+        self.adaptive_pages && self.has_default_pages()
+    }
+
+    fn has_default_pages(&self) -> bool {
+        (self.small_page_size, self.large_page_size) == (SMALL_PAGE, LARGE_PAGE)
+    }
+}
+
 impl Default for Config {
     fn default() -> Self {
         Self {
@@ -159,8 +175,9 @@ impl Default for Config {
             limit: Limit::Fraction(1.0),
             host_headroom: Limit::Fraction(0.1),
             slack: 0.01,
-            small_page_size: 2 * MIB,
-            large_page_size: 16 * MIB,
+            adaptive_pages: true,
+            small_page_size: SMALL_PAGE,
+            large_page_size: LARGE_PAGE,
             small_pages_until: 512 * MIB,
             quantum: 512,
             double_map: true,

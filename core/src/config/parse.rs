@@ -111,6 +111,8 @@ struct Draft {
     expandable: Option<bool>,
     non_split_rounding: Option<u64>,
     segment_size_given: bool,
+    adaptive: Option<bool>,
+    page_size_given: bool,
 }
 
 impl Draft {
@@ -124,8 +126,15 @@ impl Draft {
                 config.slack = share(value).filter(|&it| it < 1.0 || value.ends_with('%'))?
             }
             Key::CrossStream => config.cross_stream = cross_stream(value)?,
-            Key::SmallPageSize => config.small_page_size = size(value)?,
-            Key::LargePageSize => config.large_page_size = size(value)?,
+            Key::AdaptivePages => self.adaptive = Some(flag(value)?),
+            Key::SmallPageSize => {
+                config.small_page_size = size(value)?;
+                self.page_size_given = true;
+            }
+            Key::LargePageSize => {
+                config.large_page_size = size(value)?;
+                self.page_size_given = true;
+            }
             Key::SmallPagesUntil => config.small_pages_until = size(value)?,
             Key::Quantum => config.quantum = size(value)?,
             Key::Limit => config.limit = limit(value)?,
@@ -168,6 +177,11 @@ impl Draft {
             (_, None, backing) => backing,
         };
         config.validate()?;
+        if self.adaptive == Some(true) && !config.has_default_pages() {
+            return Err(ConfigError::bad_value(Key::AdaptivePages, ""));
+        }
+        config.adaptive_pages =
+            self.adaptive.unwrap_or(config.adaptive_pages && !self.page_size_given);
         let segment = config.large_segment_size;
         match self.non_split_rounding {
             Some(bytes) if bytes < segment => {

@@ -27,6 +27,7 @@ fn every_key_sets_its_field() {
         cross_stream: CrossStream::Never,
         limit: Limit::Bytes(8 * GIB),
         slack: 0.05,
+        adaptive_pages: false,
         small_page_size: 4 * MIB,
         large_page_size: 32 * MIB,
         small_pages_until: GIB,
@@ -206,6 +207,22 @@ fn each_table_has_a_key_that_sets_its_capacity_alone() {
         assert_eq!((fixed.kind(), Some(fixed.key())), (ConfigErrorKind::Fixed, table.setting()));
     }
     assert!(message("capacity_pools:4294967296").contains("below 4294967296"));
+}
+
+#[test]
+fn naming_or_giving_a_page_size_turns_adapting_off() {
+    for (text, adapts) in [
+        ("", true),
+        ("small_pages_until:0", true),
+        ("adaptive_pages:False", false),
+        ("large_page_size:16MiB", false),
+        ("small_page_size:2MiB", false),
+        ("adaptive_pages:True,large_page_size:16MiB", true),
+    ] {
+        assert_eq!(parse(text).adapts(), adapts, "{text}");
+    }
+    assert!(!Config { large_page_size: 32 * MIB, ..Config::default() }.adapts());
+    assert!(message("adaptive_pages:True,large_page_size:8MiB").contains("default ones"));
 }
 
 #[test]

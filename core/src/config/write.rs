@@ -29,6 +29,7 @@ impl Config {
         }
         visit(Key::CrossStream, &cross_stream(self.cross_stream));
         visit(Key::DeviceFence, &flag(self.device_fence));
+        visit(Key::AdaptivePages, &flag(self.adapts()));
         visit(Key::SmallPageSize, &self.small_page_size);
         visit(Key::LargePageSize, &self.large_page_size);
         visit(Key::SmallPagesUntil, &self.small_pages_until);

@@ -37,7 +37,7 @@ impl<S: Storage> Heap<S> {
             return BlockIx::NIL;
         }
         let size = ((bytes - 1) | (self.settings.quantum() - 1)) + 1;
-        let home = stream.hit_list(self.settings.class_of(size));
+        let home = stream.hit_list(size);
         let quick = if size <= SMALL_MAX { self.arena.take_quick(home, size) } else { None };
         let Some(block) = quick.or_else(|| self.cut(home, size)) else { return BlockIx::NIL };
         self.begin_life(block, home, bytes, tag);

@@ -5,8 +5,7 @@
 
 use super::index::HoldIx;
 use super::{
-    BlockIx, Heap, Kind, Need, PoolIx, RegionIx, SMALL, State, StreamIx, View, Window, ZoneKey,
-    holds,
+    BlockIx, Heap, Kind, Need, PoolIx, RegionIx, State, StreamIx, View, Window, ZoneKey, holds,
 };
 use crate::inspect::EventKind;
 use crate::platform::Storage;
@@ -19,7 +18,7 @@ pub(crate) fn plan<S: Storage>(heap: &mut Heap<S>, options: &GrowableOptions) ->
     if heap[pool].kind() != Kind::Paged {
         return Err(Error::Unsupported(Feature::VirtualMemory));
     }
-    let page_size = options.page_size.unwrap_or(heap.settings.page_size(SMALL));
+    let page_size = options.page_size.unwrap_or(heap.settings.small_page());
     if !page_size.is_power_of_two() || !(heap.settings.smallest_page()..=GIB).contains(&page_size) {
         return Err(Error::BadAlignment(page_size));
     }

@@ -1,6 +1,6 @@
 //! A pool's life: its creation, the references that routes and captures hold, and its draining.
 
-use super::{DEVICE, Heap, Kind, LARGE, PoolIx, StreamIx, ZoneKey, holds, lists, regions};
+use super::{DEVICE, Heap, Kind, PoolIx, StreamIx, ZoneKey, holds, lists, regions};
 use crate::platform::Storage;
 use crate::{Address, CaptureId, Error, PoolId, PoolOptions, Result, RouteId, StreamId, TableName};
 
@@ -28,7 +28,7 @@ pub(crate) fn add_arena<S: Storage>(
         if base.checked_add(bytes + heap.settings.quantum()).is_none() {
             return Err(Error::OutOfBounds { offset: base.0, size: bytes, available: u64::MAX });
         }
-        let key = ZoneKey { class: LARGE as u32, page_size: 0 };
+        let key = ZoneKey { class: ZoneKey::LARGE, page_size: 0 };
         let shared = lists::open(heap, pool, key, StreamIx::NIL)?;
         regions::add_segment(heap, shared, base.0..base.0 + bytes).map(drop)
     };
@@ -61,13 +61,6 @@ pub(crate) fn close_drained_pools<S: Storage>(heap: &mut Heap<S>) {
         }
     }
     heap.pools.update_draining();
-}
-
-/// Its medium and large requests go to other zones from now on.
-pub(crate) fn set_grown<S: Storage>(heap: &mut Heap<S>, pool: PoolIx) {
-    if heap.pools.set_grown(pool) {
-        heap.timeline.forget_hit_lists();
-    }
 }
 
 pub(crate) fn begin_route<S: Storage>(

@@ -46,7 +46,7 @@ pub use index::{BlockIx, ListIx, PoolIx, RegionIx, StreamIx, ZoneIx};
 pub use need::Need;
 pub use pools::ZoneKey;
 pub(crate) use pools::{Kind, Occupant, Phase, PoolSlot, RegionSlot, ZoneSlot};
-pub(crate) use settings::{DeviceFacts, LARGE, MEDIUM, SMALL, scale};
+pub(crate) use settings::{DeviceFacts, scale};
 pub(crate) use stats::{Count, EventSlot};
 pub(crate) use timeline::{DEVICE, Fence, HoldSlot, LAST_EPOCH, StreamSlot};
 pub use view::View;

@@ -49,7 +49,7 @@ impl Need {
     }
 }
 
-/// Lets the stream's later requests of this class be hits, unless they need more care than a hit
+/// Lets the stream's later requests of about this size be hits, unless they need more care than a hit
 /// takes.
 pub(crate) fn allow_hits<S: Storage>(heap: &mut Heap<S>, need: &Need) {
     let uniform = matches!(need.kind, Kind::Paged | Kind::Arena | Kind::Plain | Kind::Custom)
@@ -57,7 +57,7 @@ pub(crate) fn allow_hits<S: Storage>(heap: &mut Heap<S>, need: &Need) {
         && heap.view().splits_freely(need.pool)
         && !heap.over_limit;
     if uniform {
-        heap.timeline.set_hit_list(need.stream, heap.settings.class_of(need.size), need.home);
+        heap.timeline.set_hit_list(need.stream, need.size, need.home);
     }
 }
 

@@ -4,12 +4,8 @@ use super::pools::Kind;
 use crate::config::{Backing, CrossStream, Limit};
 use crate::hal::{Device, Quirks};
 use crate::table::getters;
-use crate::tuning::{CLASSES, MEDIUM_DIVISOR, SEGMENT_STEP, SMALL_MAX, UNSPLIT_WASTE_DIVISOR};
+use crate::tuning::{SEGMENT_STEP, UNSPLIT_WASTE_DIVISOR};
 use crate::{Config, Error, Result};
-
-pub(crate) const SMALL: usize = 0;
-pub(crate) const MEDIUM: usize = 1;
-pub(crate) const LARGE: usize = 2;
 
 /// What a device says of itself once, when the allocator is opened.
 #[derive(Clone, Copy, Debug)]
@@ -50,12 +46,11 @@ pub(crate) struct Settings {
     quantum: u64,
     /// The largest block or region that the bins cover.
     largest: u64,
-    /// The largest request of the medium class: half a large page.
-    medium_max: u64,
     limit: u64,
     /// What trimming keeps.
     floor: u64,
-    page_sizes: [u64; CLASSES],
+    small_page: u64,
+    large_page: u64,
     device: DeviceFacts,
     config: Config,
     /// The settings that the allocator was opened with.
@@ -65,14 +60,13 @@ pub(crate) struct Settings {
 impl Settings {
     pub(super) fn new(config: &Config, device: DeviceFacts, largest: u64) -> Self {
         let smallest_page = device.granularity.unwrap_or(1).max(config.quantum);
-        let page_sizes = [config.small_page_size, config.large_page_size, config.large_page_size];
         let mut settings = Self {
             quantum: config.quantum,
             largest,
-            medium_max: (config.large_page_size / MEDIUM_DIVISOR).max(SMALL_MAX),
             limit: 0,
             floor: 0,
-            page_sizes: page_sizes.map(|size| size.max(smallest_page)),
+            small_page: config.small_page_size.max(smallest_page),
+            large_page: config.large_page_size.max(smallest_page),
             device,
             config: config.clone(),
             opened: config.clone(),
@@ -81,7 +75,7 @@ impl Settings {
         settings
     }
 
-    getters!(quantum: u64, largest: u64, limit: u64, floor: u64);
+    getters!(quantum: u64, largest: u64, limit: u64, floor: u64, small_page: u64, large_page: u64);
 
     pub(crate) fn config(&self) -> &Config {
         &self.config
@@ -134,13 +128,8 @@ impl Settings {
 
 /// Sizes.
 impl Settings {
-    #[inline(always)]
-    pub(crate) fn class_of(&self, size: u64) -> usize {
-        usize::from(size > SMALL_MAX) + usize::from(size > self.medium_max)
-    }
-
-    pub(crate) fn page_size(&self, class: usize) -> u64 {
-        self.page_sizes[class]
+    pub(crate) fn adapts(&self) -> bool {
+        self.config.adapts()
     }
 
     pub(crate) fn smallest_page(&self) -> u64 {
@@ -167,7 +156,7 @@ impl Settings {
         let Config { max_split_size, max_non_split_rounding, .. } = self.config;
         let about_the_same = |step: u64| waste < step.max(size / UNSPLIT_WASTE_DIVISOR);
         let fits_whole = match kind {
-            Kind::Dedicated => about_the_same(self.page_sizes[SMALL]),
+            Kind::Dedicated => about_the_same(self.small_page),
             Kind::Plain | Kind::Custom if unsplit => about_the_same(SEGMENT_STEP),
             Kind::Plain | Kind::Custom if available >= max_split_size => {
                 size >= max_split_size && waste < max_non_split_rounding

@@ -68,7 +68,7 @@ impl<'a, S: Storage> View<'a, S> {
 
     /// The page sizes of the settings: the small one, and the large one.
     pub fn page_sizes(self) -> [u64; 2] {
-        [super::SMALL, super::LARGE].map(|class| self.settings().page_size(class))
+        [self.settings().small_page(), self.settings().large_page()]
     }
 
     /// Whether a zone of pages could have this key.

@@ -1,12 +1,11 @@
 //! What a miss is for: checking it, serving it from free blocks, and handing over what was claimed.
 
 use crate::heap::out_of_memory::{Refusal, refuse};
-use crate::heap::{
-    BlockIx, Heap, Kind, LARGE, Need, PoolIx, RegionIx, SMALL, StreamIx, View, ZoneKey,
-};
+use crate::heap::{BlockIx, Heap, Kind, Need, PoolIx, RegionIx, StreamIx, View, ZoneKey};
 use crate::heap::{claim, growable, need, returns};
 use crate::platform::Storage;
 use crate::policy::Policy;
+use crate::tuning::SMALL_MAX;
 use crate::{Block, Error, GIB, GrowableId, Request, Result, TableName, Wait};
 
 /// What memory is wanted for.
@@ -160,7 +159,6 @@ fn zone_for<S: Storage>(
         let key = policy.zone(view, pool, size);
         return if view.is_sound(key) { Ok(key) } else { Err(Error::BadAlignment(key.page_size)) };
     }
-    let is_small =
-        view.settings().class_of(size) == SMALL && slot.kind() != Kind::Arena && !slot.unsplit();
-    Ok(ZoneKey { class: if is_small { SMALL } else { LARGE } as u32, page_size: 0 })
+    let is_small = size <= SMALL_MAX && slot.kind() != Kind::Arena && !slot.unsplit();
+    Ok(ZoneKey { class: if is_small { ZoneKey::SMALL } else { ZoneKey::LARGE }, page_size: 0 })
 }

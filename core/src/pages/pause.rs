@@ -6,7 +6,7 @@ use super::cached;
 use super::mapping::{PageSpec, Source, for_each_run, map_run, unmap_run};
 use super::release::{OldMappings, sweep_even_if_it_waits, unreserve_stray_addresses};
 use crate::hal::{Device, FenceHandle, HostHandle, HostMemory, StreamHandle};
-use crate::heap::{PoolIx, SMALL, pause};
+use crate::heap::{PoolIx, pause};
 use crate::platform::Platform;
 use crate::slow_path::{SlowPath, is_out_of_memory};
 use crate::tuning::{LEAST_CHUNK_PAGES, MOST_CHUNKS};
@@ -58,7 +58,7 @@ fn chunks<P: Platform>(
     slow: &SlowPath<'_, P>,
     pool: PoolIx,
 ) -> impl Iterator<Item = Chunk> + use<P> {
-    let (bytes, page) = slow.view(|view| (view[pool].backed(), view.settings().page_size(SMALL)));
+    let (bytes, page) = slow.view(|view| (view[pool].backed(), view.settings().small_page()));
     let size = bytes.div_ceil(MOST_CHUNKS as u64).max(LEAST_CHUNK_PAGES * page);
     (0..bytes.div_ceil(size)).map(move |chunk| chunk * size..(chunk + 1) * size)
 }

@@ -2,7 +2,7 @@
 
 use crate::heap::{Handover, Kind, Need, View, scale};
 use crate::platform::Storage;
-use crate::tuning::{BOUND_RISE, GROWTH_BOUND, ROOMY_IN_JOBS, SEGMENT_BOUND};
+use crate::tuning::{BOUND_RISE, ROOMY_IN_JOBS, SEGMENT_BOUND, SETTLING_BOUND};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Budget {
@@ -14,6 +14,8 @@ pub(super) struct Budget {
     earlier_demand: u64,
     /// Plain segments that were released short of the limit, in bytes.
     released_early: u64,
+    /// The bytes of pages that were released to make room for small ones, and for large ones.
+    replaced: [u64; 2],
 }
 
 impl Budget {
@@ -34,11 +36,12 @@ impl Budget {
         Self { released_early: self.released_early + bytes, ..self }
     }
 
-    pub(super) fn after_trim(self) -> Self {
-        Self { peak_demand: 0, ..self }
+    pub(super) fn after_replacing_pages(mut self, bytes: u64, by_large: bool) -> Self {
+        self.replaced[usize::from(by_large)] += bytes;
+        self
     }
 
-    fn demand<S: Storage>(&self, view: View<'_, S>, size: u64) -> u64 {
+    pub(super) fn demand<S: Storage>(&self, view: View<'_, S>, size: u64) -> u64 {
         view.stats().peak_with(size).max(self.peak_demand)
     }
 
@@ -53,11 +56,16 @@ impl Budget {
         if view.settings().unmaps_freely() { self.slack_ceiling(view, size) } else { u64::MAX }
     }
 
-    /// The total past which idle pages of another size go first.
-    pub(super) fn growth_bound<S: Storage>(&self, view: View<'_, S>, size: u64) -> u64 {
-        scale(self.demand(view, size), GROWTH_BOUND)
-            .max(self.moving_threshold(view, size))
-            .max(view.settings().floor())
+    /// The total past which idle pages of another size go first. Giving them up would not win back
+    /// what is `stranded`. Pages that were replaced both ways would be at every step, so the bound
+    /// rises by as much, and a repeating job settles.
+    pub(super) fn bound<S: Storage>(&self, view: View<'_, S>, size: u64, stranded: u64) -> u64 {
+        let (demand, threshold) = (self.demand(view, size), self.moving_threshold(view, size));
+        let [by_small, by_large] = self.replaced;
+        let settling =
+            (threshold.saturating_add(by_small.min(by_large))).min(scale(demand, SETTLING_BOUND));
+        let beside_stranded = demand.midpoint(threshold).saturating_add(stranded);
+        threshold.max(settling).max(beside_stranded).max(view.settings().floor())
     }
 
     /// The driver's free is slow, so the bound rises with each release until the job settles.

@@ -4,6 +4,7 @@
 //! none of its own fits, it ends up owning several times what it needs, and the others must grow.
 //! So while streams compete, one that has idle pages moves those first.
 
+use super::budget::Budget;
 use crate::heap::{ListIx, Need, StreamIx, View};
 use crate::platform::Storage;
 use crate::tuning::{BLOCKS_COUNTED, CALM_MISSES, UNFINISHED_DIVISOR, WORTH_MOVING_DIVISOR};
@@ -28,15 +29,16 @@ impl Contention {
         self,
         view: View<'_, S>,
         need: &Need,
-        growth_bound: u64,
+        budget: &Budget,
     ) -> Self {
         let others = view.lists_of(need.zone).filter(|&list| {
             let owner = view[list].owner();
             owner != need.stream && owner != StreamIx::NIL && view[owner].is_behind()
         });
         let unfinished: u64 = others.map(|list| idle_page_bytes(view, list)).sum();
-        let must_grow = view.stats().reserved() + need.size > growth_bound;
-        if must_grow && unfinished > view.stats().peak_in_use() / UNFINISHED_DIVISOR {
+        let much = view.stats().peak_in_use() / UNFINISHED_DIVISOR;
+        let bound = budget.bound(view, need.size, 0).max(budget.demand(view, need.size) + much);
+        if view.stats().reserved() + need.size > bound && unfinished > much {
             Self { misses_until_calm: CALM_MISSES }
         } else if unfinished == 0 {
             Self { misses_until_calm: self.misses_until_calm.saturating_sub(1) }

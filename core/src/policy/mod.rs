@@ -10,6 +10,7 @@ mod placement;
 mod reclaim;
 mod sizes;
 mod standard;
+mod stranding;
 mod zones;
 
 pub use crate::heap::claim::{Donors, Origin};
@@ -56,8 +57,6 @@ pub struct Steering {
     pub zones_changed: bool,
     /// Hits must leave shared blocks alone, so that [`Policy::prefers_own_pages`] is asked.
     pub hits_skip_shared: bool,
-    /// The request's pool has outgrown its small pages.
-    pub pool_has_grown: bool,
     /// In the request's pool, freed blocks over this size merge at once. `None` is the usual size.
     pub quick_limit: Option<u64>,
 }
@@ -69,13 +68,16 @@ pub enum Notice {
     NotServed,
     /// Plain segments of this many bytes went back short of the limit.
     SegmentsReleased(u64),
+    /// Idle pages of `bytes` went back, as planned for a request on large pages or on small ones.
+    PagesReplaced { bytes: u64, by_large: bool },
     /// The user has trimmed, so what went before no longer shows what the job needs.
     Trimmed,
 }
 
 /// Its methods take `&self` so that it can be lent as `dyn`. State goes in a `Cell`.
 pub trait Policy<S: Storage> {
-    /// The zone of a paged pool that serves `size`. Hits keep using the answer for that size class.
+    /// The zone of a paged pool that serves `size`. Hits keep using the answer for all sizes up to
+    /// the same power of two.
     fn zone(&self, view: View<'_, S>, pool: PoolIx, size: u64) -> ZoneKey;
 
     /// Where a request goes that no free block serves. With `None`, more addresses are reserved.

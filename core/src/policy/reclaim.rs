@@ -1,8 +1,8 @@
 //! Choosing idle memory to give back to the device.
 
-use super::zones::ON_SMALL_PAGES;
+use super::zones;
 use crate::hal::Quirks;
-use crate::heap::{BlockIx, Kind, PoolIx, RegionIx, View, ZoneIx, idle};
+use crate::heap::{BlockIx, Kind, PoolIx, RegionIx, View, ZoneIx, ZoneKey, idle};
 use crate::platform::Storage;
 
 /// Which idle memory may go.
@@ -20,7 +20,7 @@ pub enum Scope {
         page_size: u64,
         pool: Option<PoolIx>,
     },
-    /// The small pages that served all of a pool's requests before it grew.
+    /// The small pages of requests that now go on large ones.
     Outgrown,
     ReleasedPools,
 }
@@ -73,7 +73,11 @@ fn covers<S: Storage>(view: View<'_, S>, scope: Scope, zone: ZoneIx) -> bool {
             only.is_none_or(|only| only == zone.pool())
                 && !(pool.lends_pages() && zone.page_size() == page_size)
         }
-        Scope::Outgrown => pool.grown() && pool.lends_pages() && zone.class() == ON_SMALL_PAGES,
+        Scope::Outgrown => {
+            zone.key() == ZoneKey { class: ZoneKey::MEDIUM, page_size: view.page_sizes()[0] }
+                && pool.lends_pages()
+                && !zones::is_young(view, zone.pool(), 0)
+        }
         Scope::ReleasedPools => pool.is_released(),
     };
     pool.gives_back() && is_in_scope

@@ -4,8 +4,8 @@ use crate::config::CrossStream;
 use crate::heap::{PoolIx, View};
 use crate::platform::Storage;
 use crate::tuning::{
-    ADDRESS_DIVISOR, PRIVATE_ADDRESSES, REGION_IN_LIMITS, REGION_IN_POOLS, SEGMENT_STEP,
-    SHAREABLE_REGION_PAGES, SHARED_SEGMENT_MAX, SMALL_MAX, SMALLEST_REGION,
+    ADDRESS_DIVISOR, FIRST_REGION, PRIVATE_ADDRESSES, REGION_IN_POOLS, SEGMENT_STEP,
+    SHAREABLE_REGION_PAGES, SHARED_SEGMENT_MAX, SMALL_MAX, SMALLEST_REGION, STALE_BOUND,
 };
 
 /// The region to reserve for a request of `least` bytes in whole pages.
@@ -24,11 +24,12 @@ pub(crate) fn region_size<S: Storage>(
     } else if slot.pinned() {
         limit
     } else {
-        limit.saturating_mul(REGION_IN_LIMITS)
+        limit.saturating_mul(STALE_BOUND)
     };
-    if is_private {
+    if is_private || !slot.pinned() {
         // Where ranks must agree on offsets, other pools must not decide a region's size.
         let share = match settings.cross_stream() {
+            _ if !is_private => FIRST_REGION,
             CrossStream::Never if slot.pinned() => 0,
             _ => {
                 PRIVATE_ADDRESSES.saturating_sub(view.pools().private_addresses()) / ADDRESS_DIVISOR

@@ -2,31 +2,33 @@
 
 use super::budget::Budget;
 use super::contention::Contention;
-use super::zones::{self, Survey};
-use super::{Allowance, Goal, Notice, Plan, Policy, Scope, Steering, placement};
+use super::stranding::{self, Stranding};
+use super::{Allowance, Amount, Goal, IdlePages, Notice, Plan, Policy, Scope, Steering};
+use super::{placement, reclaim, zones};
 use crate::heap::claim::{Donors, Origin};
-use crate::heap::{Handover, Need, PoolIx, View, Window, ZoneKey};
+use crate::heap::{Handover, Need, PoolIx, StreamIx, View, Window, ZoneKey};
 use crate::platform::Storage;
-use crate::tuning::SMALL_POOL_QUICK_MAX;
+use crate::tuning::YOUNG_POOL_QUICK_MAX;
 use core::cell::Cell;
 
 #[derive(Debug, Default)]
 pub(crate) struct Standard {
     budget: Cell<Budget>,
     contention: Cell<Contention>,
-    survey: Cell<Survey>,
+    stranding: Cell<Stranding>,
 }
 
 impl<S: Storage> Policy<S> for Standard {
     fn zone(&self, view: View<'_, S>, pool: PoolIx, size: u64) -> ZoneKey {
-        zones::zone(view, self.survey.get(), pool, size)
+        zones::zone(view, self.stranding.get().apart(), pool, size)
     }
 
     fn window(&self, view: View<'_, S>, need: &Need, goal: Goal) -> Option<Window> {
         placement::window(view, need, goal)
     }
 
-    /// Creates pages while the total is within the slack, and past that moves idle ones first.
+    /// Creates pages while the total is within the slack. Past that it takes the cheapest idle
+    /// memory: another zone's free block, then pages that move, then pages of the other size.
     fn plan(&self, view: View<'_, S>, need: &Need, window: &Window, allowance: Allowance) -> Plan {
         let (budget, reserved) = (self.budget.get(), view.stats().reserved());
         let page_size = view[view[window.first()].region()].page_size();
@@ -42,6 +44,15 @@ impl<S: Storage> Policy<S> for Standard {
             [slack, allowance.room, view[need.pool].room()].map(|it| it / page_size);
         let past_slack = window.unmapped().saturating_sub(slack.min(room).min(pool_room));
         let moves = if allowance.may_move { past_slack } else { 0 };
+        let may_go_elsewhere = allowance.may_go_elsewhere
+            && view[need.pool].lends_pages()
+            && need.stream != StreamIx::NIL;
+        if past_slack > 0
+            && may_go_elsewhere
+            && let Some(zone) = zones::with_free_block(view, need)
+        {
+            return Plan::Elsewhere(zone);
+        }
 
         let own = placement::movable_pages(view, need, window, moves, Origin::OwnPool);
         let others = placement::movable_pages(view, need, window, moves - own, Origin::OtherPools);
@@ -52,22 +63,38 @@ impl<S: Storage> Policy<S> for Standard {
         }
 
         let created = creates * view[need.zone].page_size();
-        let excess = (reserved + created).saturating_sub(budget.growth_bound(view, need.size));
-        if created > 0 && excess > 0 && allowance.may_release_first {
-            return Plan::ReleaseFirst(Scope::OtherPageSizes { page_size }, excess);
+        let bound = || budget.bound(view, need.size, stranding::stranded(view, need));
+        if created == 0 || reserved + created <= bound() {
+            return Plan::Fill { moves };
         }
-        if created > 0
-            && reserved + created > moving_threshold
-            && allowance.may_go_elsewhere
-            && let Some(zone) = zones::on_idle_small_pages(view, need, created, excess > 0)
-        {
-            return Plan::Elsewhere(zone);
+        let elsewhere = match (may_go_elsewhere, allowance.may_release_first) {
+            (true, true) => zones::on_idle_small_pages(view, need),
+            (true, false) => {
+                zones::on_busy_pages(view, need, created, !self.stranding.get().stranded_late())
+            }
+            (false, _) => None,
+        };
+        match elsewhere {
+            Some(zone) => Plan::Elsewhere(zone),
+            None if allowance.may_release_first => {
+                let excess = (reserved + created - bound()).min(created);
+                Plan::ReleaseFirst(Scope::OtherPageSizes { page_size }, excess)
+            }
+            None => Plan::Fill { moves },
         }
-        Plan::Fill { moves }
     }
 
     fn donors(&self, view: View<'_, S>, need: &Need, pages: u64, origin: Origin) -> Donors {
         placement::donors(view, need, pages, origin)
+    }
+
+    fn idle_pages(&self, view: View<'_, S>, scope: Scope, amount: Amount) -> IdlePages {
+        let keeps_small_pages =
+            self.stranding.get().apart().medium_max > 0 && view.settings().adapts();
+        match scope {
+            Scope::Outgrown if keeps_small_pages => IdlePages::new(),
+            _ => reclaim::idle_pages(view, scope, amount),
+        }
     }
 
     fn prefers_own_pages(&self, view: View<'_, S>, need: &Need) -> bool {
@@ -88,22 +115,32 @@ impl<S: Storage> Policy<S> for Standard {
 
     fn steer(&self, view: View<'_, S>, need: &Need) -> Steering {
         self.budget.update(|budget| budget.with_request(view, need.size));
-        let earlier = self.survey.replace(self.survey.get().renewed(view));
-        let growth_bound = self.budget.get().growth_bound(view, need.size);
-        self.contention.update(|contention| contention.after_miss(view, need, growth_bound));
+        let earlier = self.stranding.replace(self.stranding.get().after_miss(view, need));
+        let budget = self.budget.get();
+        self.contention.update(|contention| contention.after_miss(view, need, &budget));
+        let is_mixed = view.pools().zones_of(need.pool).any(|zone| !view[zone].is_small());
         Steering {
-            zones_changed: earlier.keeps_medium_apart() != self.survey.get().keeps_medium_apart(),
+            zones_changed: earlier.apart() != self.stranding.get().apart(),
             hits_skip_shared: self.contention.get().is_on(),
-            pool_has_grown: zones::has_large_pages(view, need.zone),
-            quick_limit: zones::is_all_on_small_pages(view, need).then_some(SMALL_POOL_QUICK_MAX),
+            quick_limit: (is_mixed && zones::is_young(view, need.pool, need.size))
+                .then_some(YOUNG_POOL_QUICK_MAX),
         }
     }
 
     fn notice(&self, notice: Notice) {
-        self.budget.update(|budget| match notice {
-            Notice::NotServed => budget.without_last_request(),
-            Notice::SegmentsReleased(bytes) => budget.after_releasing_segments(bytes),
-            Notice::Trimmed => budget.after_trim(),
-        });
+        match notice {
+            Notice::NotServed => self.budget.update(Budget::without_last_request),
+            Notice::SegmentsReleased(bytes) => {
+                self.budget.update(|budget| budget.after_releasing_segments(bytes))
+            }
+            Notice::PagesReplaced { bytes, by_large } => {
+                self.budget.update(|budget| budget.after_replacing_pages(bytes, by_large))
+            }
+            Notice::Trimmed => {
+                self.budget.take();
+                self.contention.take();
+                self.stranding.take();
+            }
+        }
     }
 }

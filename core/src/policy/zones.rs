@@ -1,146 +1,127 @@
 //! Choosing the zone, and so the size of page, that serves a request.
 //!
-//! A block of a few MiB between large ones strands up to two large pages if it outlives them. Keeping
-//! the sizes apart prevents that, but most jobs are tighter with them mixed, since medium blocks
-//! fill the gaps. So they are mixed until the risk grows, and kept apart for good once it has cost.
+//! A block that outlives its neighbours strands up to a page at each end, and a driver call costs
+//! the same for any page. So a block stays among blocks of about its size, on small pages, unless
+//! the job has shown that large ones waste little. Idle memory serves any zone before the
+//! total grows, as long as that puts no block among larger ones.
 
-use crate::heap::{BlockIx, LARGE, MEDIUM, Need, PoolIx, SMALL, State, View, ZoneIx, ZoneKey};
+use super::stranding::Apart;
+use crate::heap::{BlockIx, Need, PoolIx, View, ZoneIx, ZoneKey};
 use crate::platform::Storage;
-use crate::tuning::{
-    BLOCKS_PER_MISS, COVERED_DIVISOR, EXPOSED_DIVISOR, IDLE_DIVISOR, LEAST_SURVEYED_PAGES,
-    MISSES_PER_SURVEY, SMALL_POOL_STRETCH, STRANDED_DIVISOR,
-};
-
-/// The class of medium and large requests on small pages: while their pool is still small, or has
-/// idle ones that it cannot release. Otherwise its zone is left to drain.
-pub(super) const ON_SMALL_PAGES: u32 = 3;
-
-/// What medium blocks do to large pages.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Survey {
-    /// Many lie between live large blocks, and would each keep a large page if those were freed.
-    could_strand: bool,
-    /// Many have done so. This is never taken back.
-    has_stranded: bool,
-    /// The count of misses at which it is made again.
-    next: u64,
-}
-
-impl Survey {
-    pub(super) fn keeps_medium_apart(self) -> bool {
-        self.could_strand || self.has_stranded
-    }
-
-    pub(super) fn renewed<S: Storage>(self, view: View<'_, S>) -> Self {
-        let (misses, page_size) = (view.stats().misses_ever(), view.settings().page_size(LARGE));
-        if self.has_stranded || misses < self.next {
-            return self;
-        }
-        let is_live = |block: BlockIx| view[block].state() == State::Live;
-        let is_of = |block: BlockIx, class| {
-            is_live(block) && view.settings().class_of(view[block].size()) == class
-        };
-        let large_pages = ZoneKey { class: LARGE as u32, page_size };
-        let (mut exposed, mut stranded) = (0, 0);
-        for block in view
-            .blocks()
-            .filter(|&it| is_of(it, MEDIUM) && view[view.zone_of(it)].key() == large_pages)
-        {
-            let sides = view[block].neighbours();
-            if sides.iter().all(|&side| is_of(side, LARGE)) {
-                exposed += page_size;
-            }
-            if sides.iter().all(|&side| side != BlockIx::NIL && !is_live(side)) {
-                stranded += page_size - view[block].size();
-            }
-        }
-        let peak = view.stats().peak_in_use().max(LEAST_SURVEYED_PAGES * page_size);
-        Self {
-            could_strand: exposed > peak / EXPOSED_DIVISOR,
-            has_stranded: stranded > peak / STRANDED_DIVISOR,
-            next: misses
-                + MISSES_PER_SURVEY
-                + u64::from(view.arena().slots_ever_used()) / BLOCKS_PER_MISS,
-        }
-    }
-}
-
-fn small_page_zone<S: Storage>(view: View<'_, S>) -> ZoneKey {
-    ZoneKey { class: ON_SMALL_PAGES, page_size: view.settings().page_size(SMALL) }
-}
+use crate::tuning::{SMALL_MAX, TINY_MAX};
 
 pub(super) fn zone<S: Storage>(
     view: View<'_, S>,
-    survey: Survey,
+    apart: Apart,
     pool: PoolIx,
     size: u64,
 ) -> ZoneKey {
-    let class = match view.settings().class_of(size) {
-        SMALL => SMALL,
-        _ if is_still_small(view, pool, size) => return small_page_zone(view),
-        MEDIUM if view[pool].pinned() || !survey.keeps_medium_apart() => LARGE,
-        class => class,
+    let (settings, [small, large]) = (view.settings(), view.page_sizes());
+    let is_young = is_young(view, pool, size);
+    let may_keep_apart = !is_young && may_change_pages(view, pool);
+    let (class, page_size) = match size {
+        ..=TINY_MAX if may_keep_apart && apart.tiny && settings.adapts() => (ZoneKey::TINY, small),
+        ..=SMALL_MAX => (ZoneKey::SMALL, small),
+        _ if is_young => (ZoneKey::MEDIUM, small),
+        _ if !may_keep_apart || size > apart.medium_max => (ZoneKey::LARGE, large),
+        _ if settings.adapts() => (ZoneKey::MEDIUM, small),
+        _ => (ZoneKey::MEDIUM, large),
     };
-    ZoneKey { class: class as u32, page_size: view.settings().page_size(class) }
+    ZoneKey { class, page_size }
 }
 
-fn is_still_small<S: Storage>(view: View<'_, S>, pool: PoolIx, size: u64) -> bool {
-    let (slot, settings) = (&view[pool], view.settings());
-    let has_begun = || view.pools().find_zone(pool, small_page_zone(view)).is_some();
-    // A pinned pool could never move its first pages to where they are needed later, and some
-    // drivers would not take them back.
-    let could_release = settings.unmaps_freely() && !settings.keeps_released_pages();
-    if slot.grown() || !could_release || (slot.pinned() && !has_begun()) {
-        return false;
-    }
-    let live = view.live_in(pool);
-    let (wanted, idle) = (slot.backed().max(live + size), slot.backed() - live);
-    let stretch = if idle > wanted / IDLE_DIVISOR && has_begun() { SMALL_POOL_STRETCH } else { 1 };
-    wanted <= settings.config().small_pages_until.saturating_mul(stretch)
+/// A pinned pool could never move its pages to where they are needed later, and some drivers would
+/// not take them back.
+fn may_change_pages<S: Storage>(view: View<'_, S>, pool: PoolIx) -> bool {
+    !view[pool].pinned() && releases_freely(view)
 }
 
-/// Whether the request's pool is small, and has blocks of several classes on its small pages.
-pub(super) fn is_all_on_small_pages<S: Storage>(view: View<'_, S>, need: &Need) -> bool {
-    !view[need.pool].grown()
-        && !has_large_pages(view, need.zone)
-        && view.pools().find_zone(need.pool, small_page_zone(view)).is_some()
+fn releases_freely<S: Storage>(view: View<'_, S>) -> bool {
+    view.settings().unmaps_freely() && !view.settings().keeps_released_pages()
 }
 
-/// Whether a zone has large pages for medium or large requests.
-pub(super) fn has_large_pages<S: Storage>(view: View<'_, S>, zone: ZoneIx) -> bool {
-    matches!(view[zone].class() as usize, MEDIUM | LARGE)
+/// Whether a pool is so small that the spare end of one large page would be most of its waste.
+pub(super) fn is_young<S: Storage>(view: View<'_, S>, pool: PoolIx, size: u64) -> bool {
+    let has = |class| {
+        view.pools().zones_of(pool).any(|it| view[it].class() == class && view[it].regions() > 0)
+    };
+    let held = view[pool].backed().max(view.live_in(pool) + size);
+    held <= view.settings().config().small_pages_until
+        && releases_freely(view)
+        && !has(ZoneKey::LARGE)
+        && (!view[pool].pinned() || has(ZoneKey::MEDIUM))
 }
 
-/// The zone of small pages, if idle ones cover half of a request and leave no more than `created`
-/// to create. Those that could be released have been, so these are mostly pages that queued work
-/// still uses: the stream can move them, or else hold the memory twice. Small requests will want
-/// theirs back, so those count only if `takes_small`.
-pub(super) fn on_idle_small_pages<S: Storage>(
+fn other_zones<S: Storage>(view: View<'_, S>, need: &Need) -> impl Iterator<Item = ZoneIx> {
+    view.pools().zones_of(need.pool).filter(move |&it| it != need.zone && !view[it].is_growable())
+}
+
+/// The zone of smaller blocks in which the stream has the closest fit, which costs no driver call.
+pub(super) fn with_free_block<S: Storage>(view: View<'_, S>, need: &Need) -> Option<ZoneKey> {
+    let fit = |zone| view.arena().find(view.list_of(zone, need.stream)?, need.size);
+    other_zones(view, need)
+        .filter(|&zone| view[zone].class() < view[need.zone].class())
+        .filter_map(|zone| fit(zone).map(|(block, _)| (view[block].size(), zone)))
+        .min_by_key(|&(size, _)| size)
+        .map(|(_, zone)| view[zone].key())
+}
+
+/// The zone on small pages, if idle ones cover a large request. Moving them costs no more than
+/// replacing them, and smaller blocks will want them back.
+pub(super) fn on_idle_small_pages<S: Storage>(view: View<'_, S>, need: &Need) -> Option<ZoneKey> {
+    let key = on_other_pages(view, need).filter(|key| key.class == ZoneKey::MEDIUM)?;
+    let may_move = |block| view.settings().double_maps() || view.is_finished(block);
+    has_idle_pages(view, need, key.page_size, need.size, may_move).then_some(key)
+}
+
+/// The zone on the other size of page, if that would save most of `created`. Queued work still uses
+/// its idle pages, so they can only move, or be held twice.
+pub(super) fn on_busy_pages<S: Storage>(
     view: View<'_, S>,
     need: &Need,
     created: u64,
-    takes_small: bool,
+    may_strand: bool,
 ) -> Option<ZoneKey> {
-    let small = small_page_zone(view);
-    let applies = has_large_pages(view, need.zone)
-        && view[need.zone].page_size() > small.page_size
-        && need.stream.some().is_some()
-        && view[need.pool].lends_pages();
-    if !applies {
-        return None;
-    }
-    let wanted = (need.size / COVERED_DIVISOR).max(need.size.saturating_sub(created));
+    let key = on_other_pages(view, need).filter(|_| view.settings().double_maps())?;
+    let wanted = match view[need.zone].class() {
+        ZoneKey::LARGE => need.size / 2 + need.size.saturating_sub(created),
+        ZoneKey::MEDIUM if may_strand => need.size,
+        // Beside busy streams the total is always high, and these would be strewn over large pages.
+        ZoneKey::SMALL if may_strand && !others_are_behind(view, need) => need.size,
+        _ => return None,
+    };
+    has_idle_pages(view, need, key.page_size, wanted, |block| !view.is_finished(block))
+        .then_some(key)
+}
+
+fn on_other_pages<S: Storage>(view: View<'_, S>, need: &Need) -> Option<ZoneKey> {
+    let [small, large] = view.page_sizes();
+    (small != large).then(|| match view[need.zone].page_size() == small {
+        true => ZoneKey { class: ZoneKey::LARGE, page_size: large },
+        false => ZoneKey { class: ZoneKey::MEDIUM, page_size: small },
+    })
+}
+
+fn others_are_behind<S: Storage>(view: View<'_, S>, need: &Need) -> bool {
+    let mut owners = view.lists_in(need.pool).filter_map(|list| view[list].owner().some());
+    owners.any(|owner| owner != need.stream && view[owner].is_behind())
+}
+
+fn has_idle_pages<S: Storage>(
+    view: View<'_, S>,
+    need: &Need,
+    page_size: u64,
+    bytes: u64,
+    counts: impl Fn(BlockIx) -> bool,
+) -> bool {
     let mut idle = 0;
-    let is_enough = (view.pools().zones_of(need.pool))
-        .filter(|&zone| {
-            view[zone].class() == ON_SMALL_PAGES || (takes_small && view[zone].is_small())
-        })
+    other_zones(view, need)
+        .filter(|&zone| view[zone].page_size() == page_size)
         .flat_map(|zone| view.lists_for(zone, need.stream))
-        .flat_map(|list| view.arena().smallest_first(list, small.page_size))
-        .filter(|&block| view.settings().double_maps() || view.is_finished(block))
+        .flat_map(|list| view.arena().smallest_first(list, page_size))
+        .filter(|&block| counts(block))
         .any(|block| {
             idle += view.whole_page_bytes(block);
-            idle >= wanted
-        });
-    is_enough.then_some(small)
+            idle >= bytes
+        })
 }

@@ -40,3 +40,15 @@ fn the_replays_own_waits_and_checks_are_not_the_allocators_calls() {
     let waits = ["wait_on_host", "wait_on_device", "record_fence"];
     assert_eq!(waits.map(|kind| number(calls, kind)), [0, 0, 0], "{calls:#}");
 }
+
+#[test]
+fn a_buffer_that_grows_by_copying_takes_addresses_in_proportion() {
+    let step = |n: u64| {
+        let buffer = format!("alloc,{},{}M,0 free,{},,", 2 * n, 100 * n, 2 * n - 2);
+        format!("{buffer} alloc,{},9M,0 step,,, ", 2 * n + 1)
+    };
+    let path = trace(&format!("alloc,0,1M,0 {}", (1..=200).map(step).collect::<String>()));
+    let figures = replay(&path, &[]).json();
+    let peak = number(&figures, "peak_requested_bytes");
+    assert!(number(&figures, "peak_address_bytes") <= 16 * peak, "{figures:#}");
+}

@@ -28,5 +28,6 @@ mod server;
 mod small_pools;
 mod statistics;
 mod steady;
+mod stranding;
 mod streams;
 mod tables;

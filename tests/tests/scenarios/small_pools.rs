@@ -115,8 +115,7 @@ fn large_blocks_take_the_pages_of_small_ones_from_a_stream_that_is_far_behind() 
         let [stream] = rig.streams();
         rig.give_all(rig.take_many(256, MIB, stream));
         let large = rig.take_many(4, 64 * MIB, stream);
-        // One page more is within the slack.
-        assert_eq!((rig.reserved(), rig.stats().host_waits), (258 * MIB, 0));
+        assert_eq!((rig.reserved(), rig.stats().host_waits), (256 * MIB, 0));
         rig.give_all(large);
     }
 }

@@ -107,9 +107,10 @@ fn a_job_settles_beside_a_pool_that_keeps_its_idle_memory() {
             let kept = rig.allocate_with(Request::new(256 * MIB, stream).in_pool(pool));
             rig.free(kept.unwrap()).unwrap();
             (0..3).for_each(|_| step(&rig, stream));
-            let misses = rig.stats().misses;
+            let calls = || [Call::Map, Call::Unmap].map(|call| rig.device().calls(call));
+            let settled = calls();
             (0..3).for_each(|_| step(&rig, stream));
-            assert_eq!(rig.stats().misses, misses, "{options:?}");
+            assert_eq!(calls(), settled, "{options:?}");
         }
     }
 }

@@ -92,10 +92,6 @@ impl<S: Storage> Arena<S> {
         self.blocks.in_use()
     }
 
-    pub(crate) fn slots_ever_used(&self) -> u32 {
-        self.blocks.high_water()
-    }
-
     /// Vacant slots that are not in reserve.
     #[inline(always)]
     pub(crate) fn open_slots(&self) -> u32 {

@@ -175,11 +175,6 @@ impl<S: Storage> Pools<S> {
     pub(crate) fn add_peer(&mut self, pool: PoolIx, peer: DeviceSet) {
         self.pools[pool].peers |= peer.0;
     }
-
-    /// Returns whether it had not grown before.
-    pub(super) fn set_grown(&mut self, pool: PoolIx) -> bool {
-        !core::mem::replace(&mut self.pools[pool].grown, true)
-    }
 }
 
 /// Pausing.

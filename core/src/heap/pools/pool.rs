@@ -80,11 +80,9 @@ pub struct PoolSlot {
     pub(super) emptied: bool,
     /// The host buffer holds its contents.
     pub(super) saved: bool,
-    /// It has outgrown the size up to which all its requests go on small pages.
-    pub(super) grown: bool,
     /// Each of its segments holds one block.
     unsplit: bool,
-    padding: [u8; 6],
+    padding: [u8; 7],
 }
 
 entry!(PoolSlot, PoolIx, Pools, next_vacant);
@@ -107,7 +105,7 @@ impl PoolSlot {
 
     getters!(limit: u64, backed: u64, peak_backed: u64, key: u64, host_bytes: u64, references: u32);
     getters!(kind: Kind, phase: Phase, pinned: bool, shareable: bool, graph: bool);
-    getters!(emptied: bool, saved: bool, grown: bool, unsplit: bool, first_zone: ZoneIx);
+    getters!(emptied: bool, saved: bool, unsplit: bool, first_zone: ZoneIx);
 
     /// The other devices that may access its pages.
     pub(crate) fn peers(&self) -> DeviceSet {
@@ -151,13 +149,18 @@ impl PoolSlot {
 /// Tells a pool's zones apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ZoneKey {
-    /// The policy's name for the requests that it keeps together. Class 0 counts as small.
+    /// Which requests it keeps together. A higher class has larger ones.
     pub class: u32,
     /// 0 unless the pool is paged.
     pub page_size: u64,
 }
 
 impl ZoneKey {
+    pub(crate) const TINY: u32 = 0;
+    pub(crate) const SMALL: u32 = 1;
+    pub(crate) const MEDIUM: u32 = 2;
+    pub(crate) const LARGE: u32 = 3;
+
     /// The class of a zone whose regions are growable buffers. No request is served from it.
     pub(crate) const GROWABLE: u32 = u32::MAX;
 }
@@ -183,6 +186,7 @@ entry!(ZoneSlot, ZoneIx, FreeLists, next);
 
 impl ZoneSlot {
     getters!(page_size: u64, pool: PoolIx, class: u32, shared: ListIx, holes: ListIx, next: ZoneIx);
+    getters!(regions: u32);
 
     pub(crate) fn key(&self) -> ZoneKey {
         ZoneKey { class: self.class, page_size: self.page_size }
@@ -194,6 +198,6 @@ impl ZoneSlot {
 
     /// Whether statistics count its memory among the small.
     pub(crate) fn is_small(&self) -> bool {
-        self.class == 0
+        self.class <= ZoneKey::SMALL
     }
 }

@@ -20,7 +20,7 @@ use crate::ids::fresh_stamp;
 use crate::inspect::{Checked, ensure};
 use crate::platform::Storage;
 use crate::table::{Table, getters, readable};
-use crate::tuning::{CLASSES, TURNS_WATCHED};
+use crate::tuning::TURNS_WATCHED;
 use crate::{Capacity, Error, Result, StreamId, StreamOptions};
 
 /// The slot whose fences are behind every stream.
@@ -233,8 +233,8 @@ impl<S: Storage> Timeline<S> {
 
 /// The lists that hits use.
 impl<S: Storage> Timeline<S> {
-    pub(super) fn set_hit_list(&mut self, stream: StreamIx, class: usize, list: ListIx) {
-        self.streams[stream].hit_lists[class] = list;
+    pub(super) fn set_hit_list(&mut self, stream: StreamIx, size: u64, list: ListIx) {
+        self.streams[stream].hit_lists[stream::octave_of(size)] = list;
     }
 
     /// Makes each stream's next request look its lists up again.
@@ -244,7 +244,7 @@ impl<S: Storage> Timeline<S> {
 
     fn forget_hit_lists_except(&mut self, kept: StreamIx) {
         for stream in self.streams().filter(|&stream| stream != kept) {
-            self.streams[stream].hit_lists = [ListIx::NIL; CLASSES];
+            self.streams[stream].hit_lists = [ListIx::NIL; stream::OCTAVES];
         }
     }
 

@@ -1,13 +1,22 @@
 //! One stream's epochs and fences.
 
 use crate::StreamOptions;
+use crate::capacity::MAX_BYTES;
 use crate::hal::{FenceHandle, StreamHandle};
 use crate::heap::index::{HoldIx, ListIx, StreamIx};
 use crate::table::{entry, getters};
-use crate::tuning::CLASSES;
+use crate::tuning::TINY_MAX;
 use bytemuck::{CheckedBitPattern, NoUninit, Pod, Zeroable};
 
 const FENCES: usize = 8;
+
+/// Hits tell sizes apart by the power of two that they reach, and all tiny ones are alike.
+pub(super) const OCTAVES: usize = octave_of(MAX_BYTES) + 1;
+
+#[inline(always)]
+pub(super) const fn octave_of(size: u64) -> usize {
+    (((size - 1) | (TINY_MAX / 2)).ilog2() + 1 - TINY_MAX.ilog2()) as usize
+}
 
 /// The epoch of a retired stream's last fence, which covers every later free too.
 pub(crate) const LAST_EPOCH: u64 = u64::MAX;
@@ -43,8 +52,8 @@ pub struct StreamSlot {
     pub(super) last_free: u64,
     /// 0 once it is retired.
     pub(super) stamp: u32,
-    /// The free list that serves each size class, or `NIL` if that must be looked up.
-    pub(super) hit_lists: [ListIx; CLASSES],
+    /// The free list that serves each octave of sizes, or `NIL` if that must be looked up.
+    pub(super) hit_lists: [ListIx; OCTAVES],
     /// Threads that wait on one of its fences, which therefore must not be released.
     pub(super) waiters: u32,
     padding: u32,
@@ -84,8 +93,8 @@ impl StreamSlot {
     }
 
     #[inline(always)]
-    pub(crate) fn hit_list(&self, class: usize) -> ListIx {
-        self.hit_lists[class]
+    pub(crate) fn hit_list(&self, size: u64) -> ListIx {
+        self.hit_lists[octave_of(size)]
     }
 
     /// Whether it has an id: it is neither vacant, nor retired, nor the device.

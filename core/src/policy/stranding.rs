@@ -1,0 +1,101 @@
+//! Judging which blocks would waste too much among larger ones.
+//!
+//! Most jobs are as tight with all their blocks over 1 MiB together on large pages, since the
+//! smaller ones fill the gaps, and they then need an eighth of the driver calls. So that is where
+//! they go, unless the job grows by medium blocks alone, or its pages are seen to strand too much.
+
+use crate::heap::{Need, View, ZoneIx, scale};
+use crate::platform::Storage;
+use crate::tuning::{
+    BLOCKS_COUNTED, CROWDED, EARLY_IN_PAGES, MEDIUM_IN_PAGES, MEDIUM_RUN_IN_PAGES, SPARSE,
+    STRANDED_EARLY, STRANDED_LATE,
+};
+
+/// Which requests are kept apart from larger ones.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Apart {
+    pub(super) tiny: bool,
+    /// Those up to this size stay off the large zone.
+    pub(super) medium_max: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Stranding {
+    /// The peak in use at the last miss.
+    peak: u64,
+    /// How far it has risen since a large request last missed.
+    medium_run: u64,
+    /// The most blocks over 1 MiB that were live at a miss.
+    most_blocks: u64,
+    stranded_early: bool,
+    stranded_late: bool,
+    apart: Apart,
+}
+
+impl Stranding {
+    pub(super) fn apart(&self) -> Apart {
+        self.apart
+    }
+
+    pub(super) fn stranded_late(&self) -> bool {
+        self.stranded_late
+    }
+
+    pub(super) fn after_miss<S: Storage>(mut self, view: View<'_, S>, need: &Need) -> Self {
+        let [_, page] = view.page_sizes();
+        let (live, peak) =
+            (view.stats().live_bytes() + need.size, view.stats().peak_with(need.size));
+        self.medium_run += peak.saturating_sub(self.peak);
+        self.peak = self.peak.max(peak);
+        if need.size > MEDIUM_IN_PAGES * page {
+            self.medium_run = 0;
+        }
+
+        let (blocks, small_bytes) = count_live(view, need);
+        self.most_blocks = self.most_blocks.max(blocks);
+        self.apart.tiny |= small_bytes > page;
+        let strands = |share| stranded(view, need) > scale(peak, share);
+        if peak < EARLY_IN_PAGES * page {
+            self.stranded_early |= blocks * page > scale(peak, CROWDED) && strands(STRANDED_EARLY);
+        } else {
+            self.stranded_late |= live >= peak && strands(STRANDED_LATE);
+        }
+
+        // Against today's peak, so that a job whose blocks turn out large goes back to large pages.
+        let is_sparse = self.most_blocks * page <= scale(peak, SPARSE);
+        self.apart.medium_max = if self.stranded_early && !is_sparse {
+            EARLY_IN_PAGES * page
+        } else if (self.stranded_late && !is_sparse) || self.medium_run > MEDIUM_RUN_IN_PAGES * page
+        {
+            MEDIUM_IN_PAGES * page
+        } else {
+            0
+        };
+        self
+    }
+}
+
+/// The free bytes that share a large page with a live block, and so can neither move nor go back.
+pub(super) fn stranded<S: Storage>(view: View<'_, S>, need: &Need) -> u64 {
+    let [_, large] = view.page_sizes();
+    let has_large_pages =
+        |&zone: &ZoneIx| !view[zone].is_small() && view[zone].page_size() == large;
+    (view.pools().zones_of(need.pool).filter(has_large_pages))
+        .flat_map(|zone| view.lists_for(zone, need.stream))
+        .flat_map(|list| view.arena().largest_first(list).take(BLOCKS_COUNTED))
+        .map(|block| view[block].size() - view.whole_page_bytes(block))
+        .sum()
+}
+
+/// The number of the pool's live blocks over 1 MiB, and the bytes of the others.
+fn count_live<S: Storage>(view: View<'_, S>, need: &Need) -> (u64, u64) {
+    let (mut blocks, mut small_bytes) = (0, 0);
+    for list in view.lists_in(need.pool) {
+        let list = &view[list];
+        match view[list.zone()].is_small() {
+            true => small_bytes += list.live_bytes(),
+            false => blocks += u64::from(list.live_blocks()),
+        }
+    }
+    (blocks, small_bytes)
+}

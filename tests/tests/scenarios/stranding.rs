@@ -1,0 +1,66 @@
+//! The default settings, under which blocks that would strand large pages go on small ones.
+
+use crate::rig::*;
+
+fn rig(settings: &str) -> Rig {
+    Rig::on(mock(Profile::Cuda).lag(Lag::Idle).total_bytes(8 * GIB).build(), settings)
+}
+
+/// Keeps every other one of 2,000 MiB of medium blocks, and returns what a trim then leaves.
+fn left_by_thinning(rig: &Rig, stream: StreamId) -> u64 {
+    let kept = rig.give_every_other(rig.take_many(200, 10 * MIB, stream));
+    rig.trim().unwrap();
+    let left = rig.reserved();
+    rig.give_all(kept);
+    left
+}
+
+#[test]
+fn a_job_that_grows_by_medium_blocks_alone_moves_to_small_pages() {
+    let rig = rig("");
+    let [stream] = rig.streams();
+    assert!((1000 * MIB..1250 * MIB).contains(&left_by_thinning(&rig, stream)));
+}
+
+#[test]
+fn pages_that_were_named_keep_their_size() {
+    for settings in ["large_page_size:16MiB", "small_page_size:2MiB", "adaptive_pages:False"] {
+        let rig = rig(settings);
+        let [stream] = rig.streams();
+        assert!(left_by_thinning(&rig, stream) > 1800 * MIB, "{settings}");
+    }
+}
+
+#[test]
+fn a_trim_forgets_that_pages_stranded() {
+    let rig = rig("");
+    let [stream] = rig.streams();
+    left_by_thinning(&rig, stream);
+    rig.trim().unwrap();
+    let block = rig.take(10 * MIB, stream);
+    assert_eq!(rig.reserved(), 16 * MIB);
+    rig.give(block);
+}
+
+#[test]
+fn a_pool_that_a_trim_has_emptied_starts_on_small_pages_again() {
+    let rig = Rig::by_default(mock(Profile::Cuda).total_bytes(4 * GIB).build());
+    let [stream] = rig.streams();
+    rig.churn(2 * GIB, stream);
+    rig.churn(3 * MIB, stream);
+    rig.trim().unwrap();
+    rig.churn(3 * MIB, stream);
+    assert_eq!(rig.reserved(), 4 * MIB);
+}
+
+#[test]
+fn tiny_blocks_do_not_keep_the_pages_of_small_ones() {
+    let rig = rig("");
+    let [stream] = rig.streams();
+    let pairs = (0..500).map(|_| (rig.take(512, stream), rig.take(MIB, stream)));
+    let (tiny, small): (Vec<_>, Vec<_>) = pairs.unzip();
+    rig.give_all(small);
+    rig.trim().unwrap();
+    assert!(rig.reserved() <= 24 * MIB, "{}", rig.reserved());
+    rig.give_all(tiny);
+}
