@@ -2,6 +2,9 @@
 //! tests can hold these figures to their targets.
 
 pub mod memory;
+mod script;
+pub mod search;
+pub mod shapes;
 pub mod workloads;
 
 /// Any failure ends a benchmark.

@@ -7,7 +7,9 @@ mod threads;
 use clap::{Parser, Subcommand};
 use pagequilt_bench::Result;
 use pagequilt_bench::memory::{Footprint, measure};
-use pagequilt_bench::workloads::{MANY_STREAMS, ONE_STREAM, OTHER_JOBS, Workload};
+use pagequilt_bench::search::climb;
+use pagequilt_bench::shapes::SHAPES;
+use pagequilt_bench::workloads::{ONE_STREAM, Workload, all_traces};
 use pagequilt_runtime::mock::Lag;
 use pagequilt_runtime::{Config, Device, DeviceChoice};
 use std::path::{Path, PathBuf};
@@ -28,6 +30,15 @@ struct Arguments {
 enum Benchmark {
     /// Reserved over requested bytes on the mock: the traces in a folder, and synthetic workloads
     Memory { traces: PathBuf },
+    /// Mutates workloads towards the worst ratio against 2 MiB pages and plain segments
+    Search {
+        /// How many random workloads to start from
+        #[arg(default_value_t = 8)]
+        climbs: u64,
+        /// How many mutations to try on each
+        #[arg(default_value_t = 200)]
+        tries: u32,
+    },
     /// A hash of every address and driver call of each trace, under both lags and each backing
     Records { traces: PathBuf },
     /// The time of a trace's operations, warm and cold
@@ -49,6 +60,7 @@ fn main() -> Result<()> {
     }
     match benchmark {
         Benchmark::Memory { traces } => print_memory(&traces, &conf),
+        Benchmark::Search { climbs, tries } => print_findings(climbs, tries, &conf),
         Benchmark::Records { traces } => print_records(&traces),
         Benchmark::Speed { trace } => speed::report(&Workload::open(&trace)?, &device, &conf),
         Benchmark::Threads => threads::report_rates(&device, &conf),
@@ -60,19 +72,19 @@ fn main() -> Result<()> {
 }
 
 fn print_memory(traces: &Path, config: &Config) -> Result<()> {
-    println!("{:<32} ratio  late moves  late maps     maps   unmaps   misses", "workload");
+    println!("{:<32} ratio  late moves late calls     maps   unmaps   misses", "workload");
     let print = |name: &str, workload: &Workload| -> Result<()> {
         for (lag, label) in [(Lag::Idle, name), (Lag::Manual, "  lagging")] {
             let took = measure(workload, config, lag)?;
-            let (ratio, moves, maps) = (took.ratio, took.late_moves, took.late_maps);
+            let (ratio, moves, calls) = (took.ratio, took.late_moves, took.late_calls);
             println!(
-                "{label:<32} {ratio:.3} {moves:11.1} {maps:10.1} {:8} {:8} {:8}",
+                "{label:<32} {ratio:.3} {moves:11.1} {calls:10.1} {:8} {:8} {:8}",
                 took.maps, took.unmaps, took.misses
             );
         }
         Ok(())
     };
-    for name in ONE_STREAM.into_iter().chain(MANY_STREAMS).chain(OTHER_JOBS) {
+    for name in all_traces() {
         print(name, &Workload::named(traces, name)?)?;
     }
     for name in ONE_STREAM {
@@ -82,9 +94,21 @@ fn print_memory(traces: &Path, config: &Config) -> Result<()> {
             print(&format!("{name} at {megabytes} MB"), &scaled)?;
         }
     }
-    print("phases", &Workload::phases(1, false))?;
-    print("phases, survivors stay", &Workload::phases(1, true))?;
-    print("pins", &Workload::pins(1))
+    for shape in SHAPES {
+        for (seed, scale) in [(1, 1.0), (2, 0.5), (3, 2.0)] {
+            print(&format!("{} × {scale}", shape.name), &shape.workload(seed, scale))?;
+        }
+    }
+    Ok(())
+}
+
+fn print_findings(climbs: u64, tries: u32, config: &Config) -> Result<()> {
+    for (seed, lag) in (0..climbs).flat_map(|seed| [(seed, Lag::Idle), (seed, Lag::Manual)]) {
+        if let Some(worst) = climb(seed, tries, config, lag)? {
+            println!("{:.3} behind: {worst}", worst.gap());
+        }
+    }
+    Ok(())
 }
 
 fn print_records(traces: &Path) -> Result<()> {
@@ -95,7 +119,7 @@ fn print_records(traces: &Path) -> Result<()> {
         "shareable:True",
         "cross_stream:all_finished",
     ];
-    for name in ONE_STREAM.into_iter().chain(MANY_STREAMS).chain(OTHER_JOBS) {
+    for name in all_traces() {
         let workload = Workload::named(traces, name)?;
         for (text, lag) in settings.iter().flat_map(|&it| [(it, Lag::Idle), (it, Lag::Manual)]) {
             let Footprint { record, ratio, .. } = measure(&workload, &text.parse()?, lag)?;

@@ -17,8 +17,8 @@ pub struct Footprint {
     pub ratio: f64,
     /// Page moves a step, in the second half of the steps.
     pub late_moves: f64,
-    /// Pages mapped a step, moved or created, in the second half of the steps.
-    pub late_maps: f64,
+    /// Creates, maps, unmaps and releases a step, in the second half of the steps.
+    pub late_calls: f64,
     /// Pages mapped in all.
     pub maps: u64,
     /// Pages unmapped in all.
@@ -43,7 +43,10 @@ pub fn measure(workload: &Workload, config: &Config, lag: Lag) -> Result<Footpri
         .map(|_| allocator.create_stream())
         .collect::<std::result::Result<_, _>>()?;
     let mut blocks: Vec<Option<Block>> = (0..workload.slots).map(|_| None).collect();
-    let counts = || (allocator.stats().page_moves, device.calls(Call::Map));
+    let slow_calls = [Call::CreatePage, Call::Map, Call::Unmap, Call::ReleasePage];
+    let counts = || {
+        (allocator.stats().page_moves, slow_calls.map(|it| device.calls(it)).iter().sum::<u64>())
+    };
     let mut at_steps = vec![counts()];
     let handles: Vec<_> = streams
         .iter()
@@ -91,7 +94,7 @@ pub fn measure(workload: &Workload, config: &Config, lag: Lag) -> Result<Footpri
     Ok(Footprint {
         ratio: device.peak_reserved_bytes() as f64 / workload.peak_bytes() as f64,
         late_moves: a_step(to.0 - from.0),
-        late_maps: a_step(to.1 - from.1),
+        late_calls: a_step(to.1 - from.1),
         maps: device.calls(Call::Map),
         unmaps: device.calls(Call::Unmap),
         misses: allocator.stats().misses,

@@ -1,10 +1,8 @@
-//! The bundled traces, and synthetic workloads that are hard on a paged allocator.
+//! The bundled traces, and variations on them.
 
 use crate::Result;
 use pagequilt_files::Input;
 use pagequilt_files::trace::Event;
-use pagequilt_runtime::{GIB, MIB};
-use std::ops::RangeInclusive;
 use std::path::Path;
 
 /// The bundled traces that use one stream.
@@ -14,8 +12,8 @@ pub const ONE_STREAM: [&str; 5] =
 /// The bundled traces that use several.
 pub const MANY_STREAMS: [&str; 2] = ["serve_streams", "prefetch_overlap"];
 
-/// One-stream traces of jobs that the policy was not designed around.
-pub const OTHER_JOBS: [&str; 11] = [
+/// One-stream traces of other models.
+pub const OTHER_JOBS: [&str; 12] = [
     "other/bert_varlen",
     "other/convnext_batches",
     "other/detect",
@@ -26,10 +24,20 @@ pub const OTHER_JOBS: [&str; 11] = [
     "other/moe_train",
     "other/segment",
     "other/t5_varlen",
+    "other/vit_b16",
     "other/vit_train",
 ];
 
-const ROUNDS: usize = 6;
+/// Filters and sorts on one stream, with a cache of results.
+pub const TABLE_JOINS: &str = "other/table_joins";
+
+/// Training that moves activations to the host and back, on a second stream.
+pub const OFFLOAD: &str = "other/offload_train";
+
+/// The names of all the traces.
+pub fn all_traces() -> impl Iterator<Item = &'static str> {
+    ONE_STREAM.into_iter().chain(MANY_STREAMS).chain(OTHER_JOBS).chain([TABLE_JOINS, OFFLOAD])
+}
 
 /// Events whose slots and streams are dense indices.
 #[derive(Clone, Debug, Default)]
@@ -85,74 +93,12 @@ impl Workload {
         scaled
     }
 
-    /// 4 GiB of blocks of up to 1 MiB, of which a random 5% outlive 4 GiB of blocks of 16 to
-    /// 128 MiB; repeated. With `survivors_stay`, those 5% are never freed.
-    pub fn phases(seed: u64, survivors_stay: bool) -> Self {
-        let mut script = Script::new(seed);
-        for _ in 0..ROUNDS {
-            let small = script.fill(4 * GIB, 1..=MIB);
-            let (survivors, rest): (Vec<_>, Vec<_>) =
-                small.into_iter().partition(|_| script.random.u32(..100) < 5);
-            script.free(rest);
-            let large = script.fill(4 * GIB, 16 * MIB..=128 * MIB);
-            script.free(large);
-            if !survivors_stay {
-                script.free(survivors);
-            }
-            script.workload.events.push(Event::Step);
+    /// The same job, with `count` waits for its first stream at random places.
+    pub fn with_waits(&self, seed: u64, count: usize) -> Self {
+        let (mut waiting, mut random) = (self.clone(), fastrand::Rng::with_seed(seed));
+        for _ in 0..count {
+            waiting.events.insert(random.usize(..=self.events.len()), Event::Sync { stream: 0 });
         }
-        script.workload
-    }
-
-    /// 500 blocks of 8 to 32 MiB alternate with 500 of 1 to 8 MiB. The former are freed, and as many
-    /// bytes are asked for in blocks of 128 to 256 MiB; repeated.
-    pub fn pins(seed: u64) -> Self {
-        let mut script = Script::new(seed);
-        for _ in 0..ROUNDS {
-            let (brief, pins): (Vec<_>, Vec<_>) = (0..500)
-                .map(|_| (script.allocate(8 * MIB..=32 * MIB), script.allocate(MIB..=8 * MIB)))
-                .unzip();
-            let bytes = brief.iter().map(|&(_, bytes)| bytes).sum();
-            script.free(brief);
-            let large = script.fill(bytes, 128 * MIB..=256 * MIB);
-            script.free(large);
-            script.free(pins);
-            script.workload.events.push(Event::Step);
-        }
-        script.workload
-    }
-}
-
-/// Writes a one-stream workload. A block is its slot and its size.
-struct Script {
-    workload: Workload,
-    random: fastrand::Rng,
-}
-
-impl Script {
-    fn new(seed: u64) -> Self {
-        let workload = Workload { streams: 1, ..Workload::default() };
-        Self { workload, random: fastrand::Rng::with_seed(seed) }
-    }
-
-    fn allocate(&mut self, sizes: RangeInclusive<u64>) -> (u32, u64) {
-        let (slot, bytes) = (self.workload.slots as u32, self.random.u64(sizes));
-        self.workload.slots += 1;
-        self.workload.events.push(Event::Alloc { slot, bytes, stream: 0 });
-        (slot, bytes)
-    }
-
-    fn fill(&mut self, total: u64, sizes: RangeInclusive<u64>) -> Vec<(u32, u64)> {
-        let (mut blocks, mut taken) = (Vec::new(), 0);
-        while taken < total {
-            let block = self.allocate(sizes.clone());
-            taken += block.1;
-            blocks.push(block);
-        }
-        blocks
-    }
-
-    fn free(&mut self, blocks: Vec<(u32, u64)>) {
-        self.workload.events.extend(blocks.into_iter().map(|(slot, _)| Event::Free { slot }));
+        waiting
     }
 }

@@ -1,18 +1,23 @@
-//! Workloads that are hard on a paged allocator, held to their targets with default settings.
+//! Real jobs, and workloads that are hard on a paged allocator, with default settings.
 
-use pagequilt_bench::memory::measure;
-use pagequilt_bench::workloads::{ONE_STREAM, OTHER_JOBS, Workload};
+use pagequilt_bench::memory::{Footprint, measure};
+use pagequilt_bench::search::climb;
+use pagequilt_bench::shapes::{ALTERNATING, SHAPES};
+use pagequilt_bench::workloads::{ONE_STREAM, OTHER_JOBS, TABLE_JOINS, Workload};
 use pagequilt_runtime::Config;
+use pagequilt_runtime::config::Limit;
 use pagequilt_runtime::mock::Lag;
 use std::path::Path;
 
-fn ratio(workload: &Workload, lag: Lag) -> f64 {
-    measure(workload, &Config::default(), lag).unwrap().ratio
+/// On a stream that keeps up, and on one that is a step behind.
+fn footprints(workload: &Workload) -> [Footprint; 2] {
+    [Lag::Idle, Lag::Manual].map(|lag| measure(workload, &Config::default(), lag).unwrap())
 }
 
-/// The higher of its ratios on a stream that keeps up, and on one that is a round behind.
-fn worst_ratio(workload: &Workload) -> f64 {
-    ratio(workload, Lag::Idle).max(ratio(workload, Lag::Manual))
+fn assert_within(most: f64, name: &str, workload: &Workload) {
+    for Footprint { ratio, .. } in footprints(workload) {
+        assert!((1.0..=most).contains(&ratio), "{name}: {ratio}");
+    }
 }
 
 fn trace(name: &str) -> Workload {
@@ -20,10 +25,24 @@ fn trace(name: &str) -> Workload {
 }
 
 #[test]
-fn other_jobs_reserve_within_4_percent() {
-    for name in OTHER_JOBS {
-        let ratio = worst_ratio(&trace(name));
-        assert!((1.0..=1.04).contains(&ratio), "{name}: {ratio}");
+fn other_jobs_reserve_within_3_percent() {
+    OTHER_JOBS.into_iter().for_each(|name| assert_within(1.03, name, &trace(name)));
+}
+
+#[test]
+fn table_joins_reserve_within_5_percent() {
+    assert_within(1.05, TABLE_JOINS, &trace(TABLE_JOINS));
+}
+
+#[test]
+fn other_jobs_complete_just_above_their_peak() {
+    for (name, share) in
+        OTHER_JOBS.map(|name| (name, 1.03)).into_iter().chain([(TABLE_JOINS, 1.05)])
+    {
+        let (workload, mut config) = (trace(name), Config::default());
+        config.limit = Limit::Bytes((workload.peak_bytes() as f64 * share) as u64);
+        let outcome = measure(&workload, &config, Lag::Manual);
+        assert!(outcome.is_ok(), "{name}: {outcome:?}");
     }
 }
 
@@ -32,24 +51,39 @@ fn small_jobs_reserve_within_15_percent() {
     for name in ONE_STREAM {
         let workload = trace(name);
         for peak in [150_000_000, 500_000_000] {
-            let ratio = worst_ratio(&workload.scaled_to(peak));
-            assert!((1.0..=1.15).contains(&ratio), "{name} at {peak} bytes: {ratio}");
+            assert_within(1.15, &format!("{name} at {peak} bytes"), &workload.scaled_to(peak));
         }
     }
 }
 
 #[test]
-fn a_phase_of_small_blocks_gives_its_pages_to_a_phase_of_large_ones() {
-    for seed in 0..3 {
-        let ratio = worst_ratio(&Workload::phases(seed, false));
-        assert!((1.0..=1.20).contains(&ratio), "seed {seed}: {ratio}");
+fn hard_shapes_meet_their_targets() {
+    for shape in SHAPES {
+        assert_within(shape.target, shape.name, &shape.workload(7, 0.5));
     }
 }
 
 #[test]
-fn medium_blocks_do_not_pin_the_pages_of_large_ones() {
-    for seed in 0..5 {
-        let ratio = worst_ratio(&Workload::pins(seed));
-        assert!((1.0..=1.25).contains(&ratio), "seed {seed}: {ratio}");
+fn steps_that_alternate_between_sizes_settle_at_no_driver_calls() {
+    for footprint in footprints(&ALTERNATING.workload(0, 0.25)) {
+        assert_eq!(footprint.late_calls, 0.0);
     }
+}
+
+#[test]
+fn host_waits_and_lag_hardly_change_what_a_job_reserves() {
+    for (name, seed) in ONE_STREAM.into_iter().chain(OTHER_JOBS).chain([TABLE_JOINS]).zip(0..) {
+        let workload = trace(name);
+        let usual = measure(&workload, &Config::default(), Lag::Idle).unwrap().ratio;
+        let with_waits = workload.with_waits(seed, 4 << (seed % 4 * 2));
+        let ratio = measure(&with_waits, &Config::default(), Lag::Manual).unwrap().ratio;
+        assert!((ratio - usual).abs() <= 0.02, "{name}: {ratio} against {usual}");
+    }
+}
+
+#[test]
+fn the_search_finds_what_huge_pages_strand() {
+    let config = "large_page_size:256MiB".parse().unwrap();
+    let worst = climb(1, 12, &config, Lag::Idle).unwrap().unwrap();
+    assert!(worst.gap() > 0.1, "{worst}");
 }
