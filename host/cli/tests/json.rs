@@ -51,7 +51,8 @@ fn compare_keeps_its_fields() {
     let comparison = run(&["compare", SNAPSHOT, "--json"]).json();
     assert_fields(
         &comparison,
-        "simulated lag peak_requested_bytes pytorch rows notes recommended_conf peak_known",
+        "simulated lag peak_requested_bytes pytorch rows notes recommended_conf peak_known
+         tuned_rows",
     );
     assert_fields(
         &comparison["rows"][0],

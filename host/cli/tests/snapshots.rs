@@ -81,8 +81,9 @@ fn a_written_snapshot_tiles_its_segments_and_replays_the_same() {
 fn compare_agrees_with_replay_and_its_limits_are_tight() {
     let comparison = run(&["compare", GRAPH_NET, "--json"]).json();
     let rows = comparison["rows"].as_array().unwrap();
-    assert_eq!(rows.len(), 11);
-    for row in rows {
+    let tuned = comparison["tuned_rows"].as_array().unwrap();
+    assert_eq!((rows.len(), tuned.len()), (11, 5));
+    for row in rows.iter().chain(tuned) {
         let conf = row["conf"].as_str().unwrap();
         let free = replay(GRAPH_NET, &["--conf", conf]).json();
         assert_eq!(free["peak_reserved_bytes"], row["peak_reserved_bytes"], "{conf}");
@@ -92,6 +93,16 @@ fn compare_agrees_with_replay_and_its_limits_are_tight() {
             .map(|limit| replay(GRAPH_NET, &["--conf", conf, "--limit", &limit.to_string()]).code);
         assert_eq!(codes, [0, 1], "{conf}");
     }
+}
+
+#[test]
+fn compare_tries_page_sizes_and_slack() {
+    let path = trace("alloc,1,520M,0 alloc,2,1M,0");
+    let out = run(&["compare", &path]).out;
+    assert!(out.contains("pages with") && out.contains("slack:10%"), "{out}");
+    let tuned = &run(&["compare", &path, "--json"]).json()["tuned_rows"][2];
+    assert_eq!(tuned["tuning"], "large_page_size:32MiB");
+    assert_eq!(number(tuned, "peak_reserved_bytes"), 546 * MIB);
 }
 
 #[test]

@@ -1,4 +1,5 @@
-//! `pagequilt compare`: the job on the mock, under each backing and `cross_stream` mode.
+//! `pagequilt compare`: the job on the mock, under each backing and `cross_stream` mode, and with
+//! other page sizes and slack.
 
 mod search;
 mod table;
@@ -14,14 +15,21 @@ use pagequilt::config::{Backing, CrossStream};
 use serde::Serialize;
 use std::thread;
 
-const BACKINGS: [(&str, &str); 3] = [
-    ("paged", "expandable_segments:True"),
-    ("plain", "expandable_segments:False"),
-    (ORDERED, "backend:cudaMallocAsync"),
-];
+const PAGED: (&str, &str) = ("paged", "expandable_segments:True");
+const BACKINGS: [(&str, &str); 3] =
+    [PAGED, ("plain", "expandable_segments:False"), (ORDERED, "backend:cudaMallocAsync")];
 const ORDERED: &str = "ordered";
 const MODES: [&str; 3] = ["finished", "wait", "never"];
 const ALL_FINISHED: &str = "all_finished";
+
+/// Each is tried on pages, in the safest mode.
+const TUNINGS: [&str; 5] = [
+    "large_page_size:2MiB",
+    "large_page_size:8MiB",
+    "large_page_size:32MiB",
+    "slack:0%",
+    "slack:10%",
+];
 
 /// A row earns the recommendation over an earlier, safer one only by saving this share of memory.
 const WORTHWHILE: f64 = 0.05;
@@ -34,6 +42,7 @@ struct Comparison<'a> {
     peak_requested_bytes: u64,
     pytorch: Option<&'a Facts>,
     rows: &'a [Row],
+    tuned_rows: &'a [Row],
     notes: Vec<String>,
     recommended_conf: &'a str,
 }
@@ -42,6 +51,8 @@ struct Comparison<'a> {
 struct Row {
     backing: &'static str,
     cross_stream: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tuning: Option<&'static str>,
     conf: String,
     /// `None` if the job does not complete even with no limit.
     peak_reserved_bytes: Option<u64>,
@@ -68,13 +79,16 @@ pub(crate) fn command(args::Compare { job }: &args::Compare) -> Result<(), Error
         path: source.name.clone(),
         why: rows.iter().find_map(|row| row.error.clone()).unwrap_or_default(),
     })?;
+    let (untuned_rows, tuned_rows) =
+        rows.split_at(rows.partition_point(|row| row.tuning.is_none()));
     let comparison = Comparison {
         simulated: true,
         lag: job.lag,
         peak_known: source.shows_peak(),
         peak_requested_bytes: source.trace().peak_bytes(),
         pytorch: source.recorded().map(|recorded| &recorded.facts),
-        rows: &rows,
+        rows: untuned_rows,
+        tuned_rows,
         notes: simulator.notes(&rows, best),
         recommended_conf: &best.conf,
     };
@@ -107,14 +121,20 @@ impl Simulator<'_> {
     /// A thread for each group of rows.
     fn rows(&self) -> Result<Vec<Row>, Error> {
         let mut groups: Vec<Vec<_>> =
-            Vec::from(BACKINGS.map(|backing| MODES.map(|mode| (backing, mode)).into()));
+            Vec::from(BACKINGS.map(|backing| MODES.map(|mode| (backing, mode, None)).into()));
         if self.needs_all_finished() {
             let own = BACKINGS.into_iter().filter(|&(name, _)| name != ORDERED);
-            groups.push(own.map(|backing| (backing, ALL_FINISHED)).collect());
+            groups.push(own.map(|backing| (backing, ALL_FINISHED, None)).collect());
         }
+        let safest = if self.needs_all_finished() { ALL_FINISHED } else { MODES[0] };
+        // A page size may not suit the settings that were given.
+        let tunings = TUNINGS.into_iter().filter(|tuning| self.settings.with(tuning).is_ok());
+        groups.push(tunings.map(|tuning| (PAGED, safest, Some(tuning))).collect());
         let progress = &Progress::new("simulating", groups.iter().flatten().count() as u64);
         let rows_of = |group: Vec<_>| -> Result<Vec<Row>, Error> {
-            let row = |(backing, mode)| self.row(backing, mode).inspect(|_| progress.advance(1));
+            let row = |(backing, mode, tuning)| {
+                self.row(backing, mode, tuning).inspect(|_| progress.advance(1))
+            };
             group.into_iter().map(row).collect()
         };
         thread::scope(|scope| {
@@ -130,10 +150,16 @@ impl Simulator<'_> {
         })
     }
 
-    fn row(&self, (backing, keys): (&'static str, &str), mode: &'static str) -> Result<Row, Error> {
+    fn row(
+        &self,
+        (backing, keys): (&'static str, &str),
+        mode: &'static str,
+        tuning: Option<&'static str>,
+    ) -> Result<Row, Error> {
         let native =
             if self.settings.config.backing == Backing::Ordered { "backend:native," } else { "" };
-        let settings = self.settings.with(&format!("{native}{keys},cross_stream:{mode}"))?;
+        let tuned = tuning.map(|tuning| format!(",{tuning}")).unwrap_or_default();
+        let settings = self.settings.with(&format!("{native}{keys},cross_stream:{mode}{tuned}"))?;
         let run = |limit: &str| {
             let outcome =
                 self.run(&Setup::new(settings.with(&format!("limit:{limit}"))?, self.lag))?;
@@ -152,6 +178,7 @@ impl Simulator<'_> {
         Ok(Row {
             backing,
             cross_stream: mode,
+            tuning,
             peak_reserved_bytes: reserved,
             page_moves: reserved.map(|_| free.page_moves),
             driver_calls: reserved.map(|_| free.calls),
@@ -173,8 +200,8 @@ impl Simulator<'_> {
     fn notes(&self, rows: &[Row], best: &Row) -> Vec<String> {
         let mut notes = self.source.notes();
         for row in rows {
-            let failed =
-                |error| format!("{}, {} stopped at {error}", row.backing, row.cross_stream);
+            let setting = row.tuning.unwrap_or(row.cross_stream);
+            let failed = |error| format!("{}, {setting} stopped at {error}", row.backing);
             notes.extend(row.error.as_ref().map(failed));
         }
         if self.lag == Lag::Idle && self.source.trace().streams() > 1 {

@@ -43,6 +43,7 @@ impl Comparison<'_> {
         let mut parts = vec![title];
         parts.extend(source.recorded().map(|recorded| recorded.explain()));
         parts.push(table(&lines, 2));
+        parts.push(self.tuned_table());
         parts.push(
             "pagequilt's figures are simulated, with no GPU. The ordered rows only model the driver's pool."
                 .to_owned(),
@@ -50,6 +51,16 @@ impl Comparison<'_> {
         parts.extend(self.notes.iter().cloned());
         parts.push(format!("Use:\nPAGEQUILT_CONF={}", quoted(self.recommended_conf)));
         parts.join("\n\n")
+    }
+
+    fn tuned_table(&self) -> String {
+        let mut heading = HEADING.map(str::to_owned);
+        heading[0] = "pages with".to_owned();
+        let lines = self.tuned_rows.iter().map(|row| {
+            let names = [row.tuning.unwrap_or_default(), row.cross_stream];
+            self.line(names, row.peak_reserved_bytes, costs(row))
+        });
+        table(&[heading].into_iter().chain(lines).collect::<Vec<_>>(), 2)
     }
 
     fn line(
