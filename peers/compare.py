@@ -23,6 +23,7 @@ STEPS = {
     "graph_net": 40,
     "serve_streams": 16,
     "prefetch_overlap": 16,
+    "table_joins": 30,
 }
 ALLOCATORS = {
     "default": ("pytorch", "PYTORCH_ALLOC_CONF", "expandable_segments:False"),
@@ -30,9 +31,14 @@ ALLOCATORS = {
     "pagequilt": ("pagequilt", "PAGEQUILT_CONF", ""),
     "no-fence": ("pagequilt", "PAGEQUILT_CONF", "device_fence:False"),
     "wait": ("pagequilt", "PAGEQUILT_CONF", "cross_stream:wait"),
+    "fixed-pages": ("pagequilt", "PAGEQUILT_CONF", "adaptive_pages:False"),
 }
 # What each of pagequilt's other settings is shown on.
-OTHER_SETTINGS = {"no-fence": tuple(STEPS), "wait": ("prefetch_overlap",)}
+OTHER_SETTINGS = {
+    "no-fence": tuple(STEPS),
+    "wait": ("prefetch_overlap",),
+    "fixed-pages": ("table_joins",),
+}
 CAPPED_JOBS = ("serve_streams", "prefetch_overlap")
 CAPS = (1.05, 1.03, 1.02, 1.01)
 EXACT_STEPS = 3
@@ -48,6 +54,7 @@ MOST_WASTE = {
     "resnet_multiscale": 1.008,
     "graph_net": 1.010,
     "serve_streams": 1.06,
+    "table_joins": 1.05,
 }
 # Reserved ÷ PyTorch's.
 MOST_SHARE = {("prefetch_overlap", "pagequilt"): 0.8, ("prefetch_overlap", "wait"): 0.4}
@@ -185,7 +192,7 @@ def main() -> None:
         action="append",
         default=[],
         choices=[*OTHER_SETTINGS, "caps"],
-        help="leave out device_fence:False, cross_stream:wait, or the search for a cap",
+        help="leave out one of pagequilt's other settings, or the search for a cap",
     )
     arguments = parser.parse_args()
     if arguments.repeats < 1:
