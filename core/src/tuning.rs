@@ -22,7 +22,7 @@ pub(crate) const YOUNG_POOL_QUICK_MAX: u64 = KIB;
 /// A medium request is up to this many large pages. They are kept apart once a job has grown by the
 /// second number of pages with no larger one, as churn_medium does, and no model's step.
 pub(crate) const MEDIUM_IN_PAGES: u64 = 2;
-pub(crate) const MEDIUM_RUN_IN_PAGES: u64 = 24;
+pub(crate) const MEDIUM_RUN_IN_PAGES: u64 = 20;
 
 /// Changing a pool's pages is cheap while its peak is under this many large ones. If they strand
 /// the next share of the peak by then, as in vit_train, only larger blocks than that go on them.

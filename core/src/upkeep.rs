@@ -90,6 +90,11 @@ pub(crate) fn tear_down<P: Platform>(slow: &mut SlowPath<'_, P>) {
         imports::close_all_mirrors(slow);
     }
     let _ = twice(|| release::unreserve_stray_addresses(slow));
+    if let (Some((at, bytes)), Some(plain)) =
+        (slow.state.stray_segment, slow.device().plain_memory())
+    {
+        let _ = twice(|| Ok(plain.free(at, bytes)?));
+    }
     return_ordered_blocks(slow);
     for region in slow.view(|view| view.pools().region_slots()) {
         let (slot, kind) =

@@ -2,7 +2,7 @@
 
 use super::Allocator;
 use super::segments::ALL_SEGMENTS;
-use crate::backing::{self, ordered};
+use crate::backing::{self, ordered, segments};
 use crate::config::Limit;
 use crate::heap::{Handover, Heap, Kind, Phase, StreamIx, idle};
 use crate::miss::Target;
@@ -53,6 +53,7 @@ impl<P: Platform> Allocator<P> {
                     pause::trim_host_buffer(slow, pool)?;
                 }
             }
+            let _ = segments::free_stray_segment(slow, StreamIx::NIL, Wait::Anything);
             release::release_leftovers(slow)
         })?;
         Ok(self.access().decide(|heap, policy| {
@@ -85,7 +86,14 @@ impl<P: Platform> Allocator<P> {
     /// ```
     #[inline(never)]
     pub fn prewarm(&self, bytes: u64) -> Result<()> {
-        self.obtain(Target::Prewarm(bytes), Wait::Anything)?;
+        // Over a lowered limit, the memory that served it may be just what goes back afterwards.
+        loop {
+            let before = self.heap(Heap::excess_over_limit);
+            self.obtain(Target::Prewarm(bytes), Wait::Anything)?;
+            if self.heap(Heap::excess_over_limit) >= before {
+                break;
+            }
+        }
         self.slow(|slow| backing::return_blocks(slow, StreamIx::NIL))
     }
 

@@ -63,10 +63,15 @@ pub(crate) fn extend<P: Platform>(
     need: &Need,
     attempt: &mut Attempt,
 ) -> Result<Growth> {
-    if attempt.refusals >= MOST_REFUSALS {
-        return Ok(Growth::Short(need.size));
+    while attempt.refusals < MOST_REFUSALS {
+        let refusals = attempt.refusals;
+        match fill(slow, Place::In(buffer), need, attempt)? {
+            // Now that the device is known to be full, idle pages may move in place of new ones.
+            Some(Growth::Short(_)) if attempt.refusals > refusals => {}
+            growth => return Ok(growth.unwrap_or(Growth::Short(0))),
+        }
     }
-    Ok(fill(slow, Place::In(buffer), need, attempt)?.unwrap_or(Growth::Short(0)))
+    Ok(Growth::Short(need.size))
 }
 
 /// Reserves more addresses if there is no window.
@@ -198,6 +203,7 @@ fn decide<S: Storage>(
     pages.require(window.unmapped())?;
     let has_slots = pages.has_room_to_move(window.unmapped());
     let may_unmap = attempt.may_unmap(view).is_ok() && view.may_unmap();
+    let may_release_first = may_release_first && may_unmap;
     let is_fixed = matches!(place, Place::In(_));
     let mut allowance = Allowance {
         room: attempt.room(view, policy, need),

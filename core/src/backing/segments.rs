@@ -4,11 +4,11 @@
 use super::attempt::{Attempt, CustomSegment, Growth};
 use crate::hal::Device;
 use crate::heap::claim::{Claim, Claimed, Donors, Terms};
-use crate::heap::{BlockIx, Heap, Kind, Need, View, need, regions};
+use crate::heap::{BlockIx, Heap, Kind, Need, StreamIx, View, need, regions};
 use crate::platform::{Platform, Storage};
 use crate::policy::{self, Goal, Policy};
 use crate::slow_path::{SlowPath, is_out_of_memory};
-use crate::{Address, Error, Feature, Result, TableName};
+use crate::{Address, Error, Feature, Result, TableName, Wait, fences};
 
 /// Block slots for a new segment, and for cutting a request out of it.
 const SEGMENT_SLOTS: u64 = 3;
@@ -39,6 +39,7 @@ pub(super) fn grow<P: Platform>(
             })));
         }
         let plain = slow.device().plain_memory().ok_or(Error::Unsupported(Feature::PlainMemory))?;
+        free_stray_segment(slow, need.stream, attempt.wait)?;
         let at = match slow.checked(plain.allocate(bytes)) {
             Err(error) if is_out_of_memory(&error) => {
                 attempt.note_refusal(slow.view(|view| view.stats().reserved()), bytes);
@@ -49,9 +50,35 @@ pub(super) fn grow<P: Platform>(
         match slow.heap(|heap| install(heap, need, attempt, at, bytes)) {
             Ok(Some(block)) => return Ok(Growth::Claimed(block)),
             Ok(None) => {}
-            Err(error) => return slow.checked(plain.free(at, bytes)).and(Err(error)),
+            Err(error) => {
+                slow.state.stray_segment = Some((at, bytes));
+                let _ = free_stray_segment(slow, need.stream, attempt.wait);
+                return Err(error);
+            }
         }
     }
+}
+
+/// Gives back a segment that the heap would not take. The driver's free waits for the device, and
+/// would break a capture.
+pub(crate) fn free_stray_segment<P: Platform>(
+    slow: &mut SlowPath<'_, P>,
+    caller: StreamIx,
+    wait: Wait,
+) -> Result<()> {
+    let (Some((at, bytes)), Some(plain)) = (slow.state.stray_segment, slow.device().plain_memory())
+    else {
+        return Ok(());
+    };
+    if wait < Wait::Anything {
+        return Err(Error::WouldBlock);
+    }
+    if fences::any_capture(slow, caller)? {
+        return Err(Error::Capturing);
+    }
+    slow.checked(plain.free(at, bytes))?;
+    slow.state.stray_segment = None;
+    Ok(())
 }
 
 /// Claims free blocks that lie side by side, but have different owners.

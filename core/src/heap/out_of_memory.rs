@@ -73,9 +73,12 @@ fn idle_bytes<S: Storage>(view: View<'_, S>, only: Option<PoolIx>) -> IdleBytes 
     for (zone, block) in report::cached(view).filter(|&(zone, _)| counts(zone)) {
         let (pool, movable) =
             (view.pools().pool_of(zone), block.size() - report::stranded(view, &block));
-        if pool.graph() {
+        // A released graph's memory waits for its replays, which only a synchronisation ends.
+        if pool.graph() && !pool.is_released() {
             idle.in_graph_pools += movable;
-        } else if view.timeline().is_unused(view[block.list()].owner(), block.epoch()) {
+        } else if !pool.graph()
+            && view.timeline().is_unused(view[block.list()].owner(), block.epoch())
+        {
             idle.finished += movable;
         } else {
             idle.unfinished += movable;

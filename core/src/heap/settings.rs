@@ -155,10 +155,13 @@ impl Settings {
         let waste = available - size;
         let Config { max_split_size, max_non_split_rounding, .. } = self.config;
         let about_the_same = |step: u64| waste < step.max(size / UNSPLIT_WASTE_DIVISOR);
+        // Rounding can make the segment that is taken for a request oversize. It must serve again.
+        let is_its_own_segment = size < max_split_size
+            && (waste < 2 * SEGMENT_STEP || available <= self.config.large_segment_size);
         let fits_whole = match kind {
             Kind::Dedicated => about_the_same(self.small_page),
             Kind::Plain | Kind::Custom if unsplit => about_the_same(SEGMENT_STEP),
-            Kind::Plain | Kind::Custom if available >= max_split_size => {
+            Kind::Plain | Kind::Custom if available >= max_split_size && !is_its_own_segment => {
                 size >= max_split_size && waste < max_non_split_rounding
             }
             _ => return Some(Fit::Split),

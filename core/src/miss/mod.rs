@@ -190,7 +190,8 @@ impl<'a> Miss<'a> {
                 let much = view.stats().peak_in_use() / OUT_OF_REACH_DIVISOR;
                 view.settings().config().device_fence
                     && !has_asked
-                    && self.attempt.room(view, policy, need) >= need.size
+                    && (self.attempt.borrows_first
+                        || self.attempt.room(view, policy, need) >= need.size)
                     && progress::bytes_out_of_reach(view, need.stream) > much
             });
         self.asked_device |= is_due;
@@ -267,9 +268,12 @@ impl<'a> Miss<'a> {
         if released == 0 && need.kind != Kind::Ordered {
             released = ordered::trim(slow, shortage.bytes)?;
         }
+        // There the device may get back more than was counted here.
+        let is_inexact =
+            need.kind == Kind::Ordered || slow.view(|view| view.settings().keeps_released_pages());
         match released {
             0 => {}
-            _ if need.kind == Kind::Ordered => attempt.restart(),
+            _ if is_inexact => attempt.restart(),
             _ => attempt.refusals = 0,
         }
         Ok(released > 0)

@@ -130,6 +130,12 @@ pub(super) fn unmap_run<P: Platform>(
     for address in pages_of(run, page_size) {
         if let Some(mapping) = slow.state.pages.at(address, page_size) {
             if would_break_capture {
+                // An import's doubt can be settled only now, while its descriptor is open.
+                if !is_really_mapped(slow, mapping)? {
+                    slow.state.pages.note_unmapped(mapping);
+                    let _ = forget(slow, mapping);
+                    continue;
+                }
                 return Err(Error::Capturing);
             }
             // A page whose release fails stays in the table, counted, for a later trim.
@@ -140,21 +146,27 @@ pub(super) fn unmap_run<P: Platform>(
 }
 
 pub(crate) fn unmap<P: Platform>(slow: &mut SlowPath<'_, P>, mapping: MappingIx) -> Result<()> {
-    let (vm, slot) = (slow.vm()?, slow.state.pages[mapping]);
-    let address = Address(slot.address);
-    // Unmapping what was never mapped can crash such a driver, and only set-access tells.
-    let own = DeviceSet::only(slow.device().ordinal());
-    let is_mapped = match slot.doubtful.then(|| vm.grant_access(address, slot.bytes, own)) {
-        Some(Err(error)) if error.kind() == ErrorKind::InvalidArgument => false,
-        Some(answer) => slow.checked(answer).map(|()| true)?,
-        None => true,
-    };
-    if is_mapped {
-        slow.state.pages.set_doubtful(mapping, false);
-        slow.checked(vm.unmap(address, slot.bytes))?;
+    let slot = slow.state.pages[mapping];
+    if is_really_mapped(slow, mapping)? {
+        slow.checked(slow.vm()?.unmap(Address(slot.address), slot.bytes))?;
     }
     slow.state.pages.note_unmapped(mapping);
     Ok(())
+}
+
+/// Where the driver may only pretend to map, unmapping what it did not can crash it, and only
+/// set-access tells.
+fn is_really_mapped<P: Platform>(slow: &mut SlowPath<'_, P>, mapping: MappingIx) -> Result<bool> {
+    let slot = slow.state.pages[mapping];
+    if slot.doubtful {
+        let own = DeviceSet::only(slow.device().ordinal());
+        match slow.vm()?.grant_access(Address(slot.address), slot.bytes, own) {
+            Err(error) if error.kind() == ErrorKind::InvalidArgument => return Ok(false),
+            answer => slow.checked(answer)?,
+        }
+        slow.state.pages.set_doubtful(mapping, false);
+    }
+    Ok(true)
 }
 
 /// Removes a slot that is not mapped. If only cached mappings of its page are left, they go too,

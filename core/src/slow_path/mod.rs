@@ -79,6 +79,8 @@ pub(crate) struct SlowState<S: Storage> {
     pub(crate) service_stream: Option<StreamHandle>,
     /// Addresses that no region came of, and that the driver would not take back.
     pub(crate) stray_addresses: Option<(Address, u64)>,
+    /// A plain segment that the heap would not take, and that could not be freed yet.
+    pub(crate) stray_segment: Option<(Address, u64)>,
     /// A guarded block and a byte beside it that was overwritten, for the next free to report.
     pub(crate) overrun: Option<(Address, Address)>,
 }
@@ -87,7 +89,14 @@ impl<S: Storage> SlowState<S> {
     pub(crate) fn new(storage: &mut S, capacity: &Capacity) -> Result<Self> {
         let pages = PageTable::new(storage, capacity.mappings)?;
         let imports = Imports::new(storage, capacity.imports)?;
-        Ok(Self { pages, imports, service_stream: None, stray_addresses: None, overrun: None })
+        Ok(Self {
+            pages,
+            imports,
+            service_stream: None,
+            stray_addresses: None,
+            stray_segment: None,
+            overrun: None,
+        })
     }
 }
 

@@ -318,6 +318,11 @@ impl Model {
             }
             Error::Driver(error) => self.faulted || (self.deceived && error.call() == "map"),
             Error::TableFull(TableName::Scopes) => self.shadow.routes.len() == 32,
+            // In the last megabytes under the limit, each small request takes a segment of its own.
+            Error::TableFull(TableName::Regions) if self.setup.tables == Tables::Roomy => {
+                let regions = self.listing().chunk_by(|a, b| a.region == b.region).count();
+                regions >= self.setup.capacity().regions as usize
+            }
             Error::TableFull(_) => self.setup.tables != Tables::Roomy,
             Error::AddressesTaken(_) => self.contested || self.device.faults_fired() > 0,
             Error::Capturing => self.shadow.capture.is_some(),

@@ -302,3 +302,26 @@ fn a_reservation_that_lands_on_a_paused_pools_addresses_is_not_leaked() {
     ];
     run(|setup| setup.profile = Profile::Hip72, &ops);
 }
+
+#[test]
+fn random_programs_that_found_a_fault() {
+    let without_faults = [
+        5_018_540, // A buffer takes idle pages once the device turns out to be full.
+        5_047_484, // A segment that rounding made oversize serves its request again.
+        5_148_323, // No plan makes a request that may not wait unmap on a driver that stalls.
+        5_167_553, // Under `cross_stream:wait`, what foreign streams left does not pile up.
+    ];
+    let with_faults = [
+        5_004_007, // An import that fails during a capture leaks no page.
+        5_004_552, // Memory is still cached after a prewarm over a lowered limit.
+        5_011_139, // A released graph's memory is not blamed on its owner.
+        5_047_505, // The limit holds when the driver will not say what its pool has.
+        5_131_081, // A segment at a paused pool's addresses is not freed during a capture.
+        5_187_214, // Nor during one that nobody declared.
+        5_146_290, // What a driver gives back with the addresses counts as room.
+    ];
+    let off = without_faults.map(|seed| Program::from_seed(seed, Faults::Off));
+    for program in off.into_iter().chain(with_faults.map(|it| Program::from_seed(it, Faults::On))) {
+        assert_eq!(program.run(), program.ops.len());
+    }
+}

@@ -36,8 +36,10 @@ fn look_at(allocator: &Allocator, shadow: &Shadow) {
 impl Model {
     pub(crate) fn effort(&self) -> Effort {
         let waits = [Call::WaitOnHost, Call::SynchronizeStream, Call::SynchronizeDevice];
-        let untouchable =
-            self.shadow.streams.iter().filter(|it| it.never_waited_for && !it.awaited);
+        // A fence behind the device can show that a retired stream has ended, before its own does.
+        let all_finished = self.setup.config.cross_stream == CrossStream::AllFinished;
+        let untouchable = (self.shadow.streams.iter())
+            .filter(|it| it.never_waited_for && !it.awaited && !(it.retired && all_finished));
         Effort {
             calls: self.device.total_calls(),
             host_waits: waits.map(|call| self.device.calls(call)).iter().sum(),

@@ -3,6 +3,7 @@
 use crate::GrowableOp;
 use crate::model::Model;
 use crate::shadow::{Buffer, Data, Kind, Place, pick};
+use pagequilt::inspect::BlockState;
 use pagequilt::{Error, Feature, GrowableOptions, Tag};
 
 const MOST_BUFFERS: usize = 4;
@@ -75,7 +76,9 @@ impl Model {
             Err(Error::PoolPaused) if any(&|data| shadow.pools[data.pool].paused) => {}
             Err(Error::UnknownStream) if any(&|data| shadow.streams[data.stream].retired) => {}
             Err(Error::OutOfMemory(report)) => {
-                if let [(buffer, len)] = lens[..] {
+                if let [(buffer, len)] = lens[..]
+                    && (self.could_wait() || !self.has_busy_tail(buffer))
+                {
                     let Buffer { data, page_size, .. } = &shadow.buffers[buffer];
                     let pages = len.div_ceil(*page_size) - data.len.div_ceil(*page_size);
                     self.judge_shortage(&report, pages * page_size, data.pool);
@@ -87,6 +90,15 @@ impl Model {
                 }
             }
         }
+    }
+
+    /// A buffer must have its own addresses back, however much room there is elsewhere.
+    fn has_busy_tail(&self, place: Place) -> bool {
+        let region = self.shadow.buffers[place].data.address;
+        let is_busy = |state| !matches!(state, BlockState::Live | BlockState::Unmapped);
+        // What a failed growth left mapped is listed as a hole.
+        self.unmapping_is_barred()
+            || self.listing().iter().any(|block| block.region == region && is_busy(block.state))
     }
 
     fn fill_buffer(&mut self, place: Place, len: u64) {

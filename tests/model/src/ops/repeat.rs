@@ -109,6 +109,10 @@ impl Model {
         if keeps_caches || unfenced || config.slack > 1.0 || self.setup.foolish_policy {
             return u64::MAX;
         }
-        MOST_HELD * bytes.next_multiple_of(config.small_page_size) + unit
+        // The whole device is asked only once an eighth of the peak waits for it.
+        let asks_device = job.foreign || matches!(job.ending, Ending::Abandoned);
+        let peak = self.allocator.stats().allocated_bytes.all.peak;
+        let waiting = if asks_device { (peak / 8).div_ceil(bytes) } else { 0 };
+        (MOST_HELD + waiting) * bytes.next_multiple_of(config.small_page_size) + unit
     }
 }
