@@ -100,9 +100,10 @@ impl<P: Platform> Allocator<P> {
     /// Applies `key:value,…` on top of the settings that the allocator was opened with, so an empty
     /// text undoes an earlier call. Live blocks stay as they are.
     ///
-    /// These keys can change: `slack`, `roundup_power2_divisions`, `garbage_collection_threshold`,
-    /// `large_segment_size_mb`, `max_split_size_mb` and `max_non_split_rounding_mb`. A new value for
-    /// any other is an error, and nothing changes. The limit has [`set_limit`](Self::set_limit).
+    /// These keys can change: `slack`, `adaptive_pages`, `roundup_power2_divisions`,
+    /// `garbage_collection_threshold`, `large_segment_size_mb`, `max_split_size_mb` and
+    /// `max_non_split_rounding_mb`. A new value for any other is an error, and nothing changes. The
+    /// limit has [`set_limit`](Self::set_limit).
     ///
     #[doc = example!()]
     /// allocator.reconfigure("slack:5%")?;

@@ -25,7 +25,9 @@ pub(super) fn zone<S: Storage>(
         _ if is_young => (ZoneKey::MEDIUM, small),
         _ if !may_keep_apart || size > apart.medium_max => (ZoneKey::LARGE, large),
         _ if settings.adapts() => (ZoneKey::MEDIUM, small),
-        _ => (ZoneKey::MEDIUM, large),
+        // On the same pages, that helps only a block that could strand more than it uses.
+        _ if size <= large / 2 => (ZoneKey::MEDIUM, large),
+        _ => (ZoneKey::LARGE, large),
     };
     ZoneKey { class, page_size }
 }

@@ -64,3 +64,15 @@ fn tiny_blocks_do_not_keep_the_pages_of_small_ones() {
     assert!(rig.reserved() <= 24 * MIB, "{}", rig.reserved());
     rig.give_all(tiny);
 }
+
+#[test]
+fn on_fixed_pages_blocks_under_half_a_page_are_still_kept_apart() {
+    let rig = rig("adaptive_pages:False");
+    let [stream] = rig.streams();
+    let pairs = (0..100).map(|_| (rig.take(2 * MIB, stream), rig.take(30 * MIB, stream)));
+    let (medium, large): (Vec<_>, Vec<_>) = pairs.unzip();
+    rig.give_all(large);
+    rig.trim().unwrap();
+    assert!(rig.reserved() <= 400 * MIB, "{}", rig.reserved());
+    rig.give_all(medium);
+}
