@@ -31,7 +31,7 @@ pub const OTHER_JOBS: [&str; 12] = [
 /// Filters and sorts on one stream, with a cache of results.
 pub const TABLE_JOINS: &str = "other/table_joins";
 
-/// Training that moves activations to the host and back, on a second stream.
+/// Training with offloading, on two streams.
 pub const OFFLOAD: &str = "other/offload_train";
 
 /// The names of all the traces.
