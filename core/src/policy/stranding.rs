@@ -46,7 +46,7 @@ impl Stranding {
         let (live, peak) =
             (view.stats().live_bytes() + need.size, view.stats().peak_with(need.size));
         self.medium_run += peak.saturating_sub(self.peak);
-        self.peak = self.peak.max(peak);
+        self.peak = peak;
         if need.size > MEDIUM_IN_PAGES * page {
             self.medium_run = 0;
         }
