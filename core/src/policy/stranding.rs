@@ -4,11 +4,11 @@
 //! smaller ones fill the gaps, and they then need an eighth of the driver calls. So that is where
 //! they go, unless the job grows by medium blocks alone, or its pages are seen to strand too much.
 
-use crate::heap::{Need, View, ZoneIx, scale};
+use crate::heap::{Need, PoolIx, View, ZoneIx, scale};
 use crate::platform::Storage;
 use crate::tuning::{
-    BLOCKS_COUNTED, CROWDED, EARLY_IN_PAGES, MEDIUM_IN_PAGES, MEDIUM_RUN_IN_PAGES, SPARSE,
-    STRANDED_EARLY, STRANDED_LATE,
+    BLOCKS_COUNTED, CROWDED, EARLY_IN_PAGES, FIRST_REGION, MEDIUM_IN_PAGES, MEDIUM_RUN_IN_PAGES,
+    SPARSE, STALE_BOUND, STRANDED_EARLY, STRANDED_LATE,
 };
 
 /// Which requests are kept apart from larger ones.
@@ -29,6 +29,8 @@ pub(super) struct Stranding {
     most_blocks: u64,
     stranded_early: bool,
     stranded_late: bool,
+    /// Survivors have cut the addresses into holes that are too short to use again.
+    scattered: bool,
     apart: Apart,
 }
 
@@ -38,7 +40,7 @@ impl Stranding {
     }
 
     pub(super) fn stranded_late(&self) -> bool {
-        self.stranded_late
+        self.stranded_late || self.scattered
     }
 
     pub(super) fn after_miss<S: Storage>(mut self, view: View<'_, S>, need: &Need) -> Self {
@@ -60,12 +62,18 @@ impl Stranding {
         } else {
             self.stranded_late |= live >= peak && strands(STRANDED_LATE);
         }
+        let regions = u64::from(view[need.zone].regions());
+        self.scattered |= need.pool == PoolIx::DEFAULT
+            && regions > 1
+            && regions * FIRST_REGION > STALE_BOUND * peak;
 
         // Against today's peak, so that a job whose blocks turn out large goes back to large pages.
         let is_sparse = self.most_blocks * page <= scale(peak, SPARSE);
         self.apart.medium_max = if self.stranded_early && !is_sparse {
             EARLY_IN_PAGES * page
-        } else if (self.stranded_late && !is_sparse) || self.medium_run > MEDIUM_RUN_IN_PAGES * page
+        } else if (self.stranded_late && !is_sparse)
+            || self.scattered
+            || self.medium_run > MEDIUM_RUN_IN_PAGES * page
         {
             MEDIUM_IN_PAGES * page
         } else {
