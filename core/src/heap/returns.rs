@@ -14,6 +14,7 @@ pub(crate) fn add_loose<S: Storage>(
     start: u64,
 ) -> Result<BlockIx> {
     heap.arena.require_slots(1)?;
+    heap.pools.need_none_lost_in(&taken)?;
     let block = heap.arena.add(start..taken.end, RegionIx::NIL, home);
     heap.arena.set_padding(block, start - taken.start);
     heap.pools.add_backed(heap.view().pool_of(block), heap[block].size());

@@ -49,6 +49,10 @@ fn open_mirror<P: Platform>(
     }
     mirrors.require(1)?;
     wanted.base = slow.checked(slow.vm()?.reserve(wanted.bytes))?.0;
+    if let Err(error) = slow.view(|view| view.pools().need_none_lost_in(&wanted.addresses())) {
+        let _ = twice(|| slow.checked(slow.vm()?.unreserve(Address(wanted.base), wanted.bytes)));
+        return Err(error);
+    }
     slow.state.imports.mirrors.insert(wanted)
 }
 

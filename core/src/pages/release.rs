@@ -119,9 +119,10 @@ pub(crate) fn release_idle<P: Platform>(
 
 /// Tries again whatever an earlier failure left behind, and frees empty regions.
 pub(crate) fn release_leftovers<P: Platform>(slow: &mut SlowPath<'_, P>) -> Result<()> {
+    let may_unmap = slow.view(|view| view.may_unmap());
     let mut outcome = sweep(slow, OldMappings::Unmap)
         .and(cached::unmap_within(slow, 0..u64::MAX))
-        .and(imports::clear_leftovers(slow))
+        .and(if may_unmap { imports::clear_leftovers(slow) } else { Ok(()) })
         .and(unreserve_stray_addresses(slow));
     for mapping in slow.state.pages.indices() {
         if !slow.state.pages.has_unmapped_pages() {

@@ -319,6 +319,8 @@ fn random_programs_that_found_a_fault() {
         5_131_081, // A segment at a paused pool's addresses is not freed during a capture.
         5_187_214, // Nor during one that nobody declared.
         5_146_290, // What a driver gives back with the addresses counts as room.
+        5_319_658, // Unmapping an import's leftovers waits for no stream that forbids it.
+        5_338_279, // The driver's pool gets no block at the addresses that a paused pool has lost.
     ];
     let off = without_faults.map(|seed| Program::from_seed(seed, Faults::Off));
     for program in off.into_iter().chain(with_faults.map(|it| Program::from_seed(it, Faults::On))) {

@@ -152,7 +152,7 @@ impl<S: Storage> Pools<S> {
     }
 
     /// The driver may hand out addresses that it has taken from a paused pool.
-    fn need_none_lost_in(&self, taken: &Range<u64>) -> Result<()> {
+    pub(crate) fn need_none_lost_in(&self, taken: &Range<u64>) -> Result<()> {
         if self.lost_regions == 0 {
             return Ok(());
         }
