@@ -20,7 +20,7 @@ pub(crate) const SMALL_MAX: u64 = MIB;
 pub(crate) const YOUNG_POOL_QUICK_MAX: u64 = KIB;
 
 /// A medium request is up to this many large pages. They are kept apart once a job has grown by the
-/// second number of pages with no larger one, as churn_medium does, and no model's step.
+/// second number of pages with no larger one, as churn_medium does.
 pub(crate) const MEDIUM_IN_PAGES: u64 = 2;
 pub(crate) const MEDIUM_RUN_IN_PAGES: u64 = 20;
 

@@ -1,9 +1,9 @@
 //! Choosing the zone, and so the size of page, that serves a request.
 //!
 //! A block that outlives its neighbours strands up to a page at each end, and a driver call costs
-//! the same for any page. So a block stays among blocks of about its size, on small pages, unless
-//! the job has shown that large ones waste little. Idle memory serves any zone before the
-//! total grows, as long as that puts no block among larger ones.
+//! the same for any page. So blocks over 1 MiB share large pages, unless `stranding.rs` keeps some
+//! apart. Another zone's idle memory serves a request before the total grows, but puts it among
+//! larger blocks only as a last resort.
 
 use super::stranding::Apart;
 use crate::heap::{BlockIx, Need, PoolIx, View, ZoneIx, ZoneKey};
