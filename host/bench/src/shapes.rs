@@ -31,8 +31,15 @@ const fn shape(name: &'static str, target: f64, write: fn(&mut Script, f64)) -> 
 /// Many small blocks and then a few large ones, in each of twenty equal steps.
 pub const ALTERNATING: Shape = shape("alternating", 1.03, alternating);
 
-/// All of them.
-pub const SHAPES: [Shape; 10] = [
+/// As `phases`, but the host waits only once a round.
+pub const PHASES_WITHOUT_WAITS: Shape = shape("phases_without_waits", 1.20, phases_without_waits);
+
+/// Blocks of 1 to 8 MiB outlive the larger ones between them, round after round. On a stream that
+/// keeps up, this misses its target.
+pub const PINS: Shape = shape("pins", 1.25, pins);
+
+/// Those that meet their targets.
+pub const SHAPES: [Shape; 11] = [
     shape("tiny_survivors", 1.05, |it, scale| survivors(it, 10_000.0 * scale, 512, MIB, 1)),
     shape("small_survivors", 1.16, |it, scale| {
         survivors(it, 1000.0 * scale, 1100 * KIB, 7 * MIB, 2)
@@ -43,6 +50,7 @@ pub const SHAPES: [Shape; 10] = [
     shape("churn_small", 1.13, |it, scale| churn(it, scale, 64 * KIB, 16 * MIB)),
     shape("churn_medium", 1.10, |it, scale| churn(it, scale, MIB, 32 * MIB)),
     shape("phases", 1.19, phases),
+    PHASES_WITHOUT_WAITS,
     ALTERNATING,
     shape("regrown", 1.04, regrown),
 ];
@@ -105,6 +113,31 @@ fn phases(script: &mut Script, scale: f64) {
         script.step();
         let large = script.fill(gibibytes(4.0 * scale), 16 * MIB..=128 * MIB);
         script.free(large.into_iter().chain(survivors));
+        script.step();
+    }
+}
+
+fn phases_without_waits(script: &mut Script, scale: f64) {
+    for _ in 0..6 {
+        let small = script.fill(gibibytes(4.0 * scale), 1..=MIB);
+        let (survivors, rest): (Vec<_>, Vec<_>) =
+            small.into_iter().partition(|_| script.random.u32(..100) < 5);
+        script.free(rest);
+        let large = script.fill(gibibytes(4.0 * scale), 16 * MIB..=128 * MIB);
+        script.free(large.into_iter().chain(survivors));
+        script.step();
+    }
+}
+
+fn pins(script: &mut Script, scale: f64) {
+    for _ in 0..6 {
+        let (brief, pins): (Vec<_>, Vec<_>) = (0..(500.0 * scale) as usize)
+            .map(|_| (script.allocate(8 * MIB..=32 * MIB), script.allocate(MIB..=8 * MIB)))
+            .unzip();
+        let total = brief.iter().map(|block| block.bytes).sum();
+        script.free(brief);
+        let large = script.fill(total, 128 * MIB..=256 * MIB);
+        script.free(large.into_iter().chain(pins));
         script.step();
     }
 }

@@ -2,7 +2,7 @@
 
 use pagequilt_bench::memory::{Footprint, measure};
 use pagequilt_bench::search::climb;
-use pagequilt_bench::shapes::{ALTERNATING, SHAPES};
+use pagequilt_bench::shapes::{ALTERNATING, PHASES_WITHOUT_WAITS, PINS, SHAPES};
 use pagequilt_bench::workloads::{ONE_STREAM, OTHER_JOBS, TABLE_JOINS, Workload};
 use pagequilt_runtime::Config;
 use pagequilt_runtime::config::Limit;
@@ -61,6 +61,18 @@ fn hard_shapes_meet_their_targets() {
     for shape in SHAPES {
         assert_within(shape.target, shape.name, &shape.workload(7, 0.5));
     }
+}
+
+#[test]
+fn a_phase_of_small_blocks_gives_its_pages_to_a_phase_of_large_ones() {
+    let shape = PHASES_WITHOUT_WAITS;
+    (0..3).for_each(|seed| assert_within(shape.target, shape.name, &shape.workload(seed, 1.0)));
+}
+
+#[test]
+#[ignore = "a known fault: it reserves 1.6, as docs/performance.md says"]
+fn medium_blocks_do_not_pin_the_pages_of_large_ones() {
+    (0..5).for_each(|seed| assert_within(PINS.target, PINS.name, &PINS.workload(seed, 1.0)));
 }
 
 #[test]
