@@ -140,3 +140,23 @@ def test_the_doctor_says_what_is_missing(python, source, lines, enabled):
     assert (done.returncode, done.stderr) == (1, "")
     for line in [*lines, "compiler  FAILED. ", "pagequilt does not work here."]:
         assert f"\n{line}" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("hidden", "checks", "words"),
+    [
+        (["torch"], [], "CuPy      FAILED. ImportError: broken\npagequilt does not work here."),
+        (["torch"], ["pools"], "the named checks need PyTorch"),
+        (["torch", "cupy"], [], "nothing was checked"),
+    ],
+)
+def test_without_pytorch_the_doctor_turns_to_cupy(python, hidden, checks, words):
+    program = f"""if True:
+        import sys
+        from pagequilt._doctor import examine
+        sys.modules.update(dict.fromkeys({hidden}))
+        sys.exit(examine({checks}))
+    """
+    done = python("-c", program, files={"cupy.py": "raise ImportError('broken')"})
+    assert done.returncode == 1
+    assert words in done.stdout + done.stderr

@@ -87,6 +87,7 @@ def test_a_spawned_child_can_return_an_object_of_the_scripts_own_class(python):
         ((), "usage:"),
         (("-c",), "usage:"),
         (("absent.py",), "no script"),
+        (("compare", "job.pickle"), "`pagequilt compare` is a separate program"),
         (("-m", "absent"), "no module"),
     ],
 )

@@ -22,6 +22,11 @@ _USAGE = f"""usage: python -m pagequilt SCRIPT [ARGUMENT ...]
 Settings come from PAGEQUILT_CONF. PAGEQUILT_ENABLE=1 does the same for an unchanged command.
 --doctor says what it finds on this machine, and tries pagequilt on its GPU."""
 
+_ELSEWHERE = (
+    ". `pagequilt {}` is a separate program, from `cargo install --locked --path host/cli` in the "
+    "repository. This package's own check is `python -m pagequilt --doctor`"
+)
+
 
 def _arm() -> None:
     """Reaches this process, and through the environment all that it starts."""
@@ -103,7 +108,9 @@ def _main(arguments: list[str]) -> None:
             _run_module(module, sets_argv=True)
         case [script, *_] if not script.startswith("-"):
             if not Path(script).exists():
-                sys.exit(f"pagequilt: there is no script {script}")
+                is_command = script in ("replay", "compare", "doctor")
+                hint = _ELSEWHERE.format(script) if is_command else ""
+                sys.exit(f"pagequilt: there is no script {script}{hint}")
             sys.argv = arguments
             _arm()
             _run_script(Path(script).absolute())

@@ -1,6 +1,7 @@
 """`python -m pagequilt --doctor`: what this machine has, and whether pagequilt works on it."""
 
 import ctypes
+import importlib.util
 import multiprocessing
 import os
 import platform
@@ -116,22 +117,49 @@ def _run_checks(names: list[str]) -> bool:
     return all(outcomes)
 
 
+def _cupy_arrays() -> str:
+    import cupy
+
+    pagequilt.cupy.install()
+    allocator, size = pagequilt.cupy.allocator(), 30 << 20
+    # A memset, since a kernel would need CuPy's compiler.
+    array = cupy.empty(size, cupy.uint8)
+    array.data.memset_async(7, size)
+    if allocator.stats()["requested_bytes.all.current"] != size or (array.get() != 7).any():
+        raise AssertionError("expected an array to be counted, and to hold its contents")
+    del array
+    if allocator.trim() < size:
+        raise AssertionError("expected its memory to go back")
+    return f"{cupy.__version__}: ok"
+
+
+def _examine_pytorch(checks: list[str]) -> bool:
+    # Not needed if the backend is in the cache.
+    _report("compiler", _attempt(_compiler))
+    if not _report("PyTorch", _attempt(_pytorch)):
+        return False
+    _report("driver", _attempt_apart(_driver))
+    has_gpu = _report("GPUs", _attempt_apart(_gpus))
+    is_installed = _report("backend", _attempt(pagequilt.torch.install))
+    return is_installed and has_gpu and _run_checks(checks)
+
+
 def examine(checks: list[str]) -> int:
     """Prints the report, and gives the exit status. With no names, it runs every check."""
     _show("pagequilt", f"{pagequilt.__version__}, in {Path(pagequilt.__file__).parent}")
     _show("Python", f"{platform.python_version()} on {platform.platform()}")
     settings = [f"{key}={text}" for key, text in os.environ.items() if key.startswith(_SETTINGS)]
     _show("settings", "\n".join(sorted(settings)) or "none")
-    # Not needed if the backend is in the cache.
-    _report("compiler", _attempt(_compiler))
-    # Under PAGEQUILT_ENABLE, importing PyTorch would install the backend, and fail with it.
+    # Under PAGEQUILT_ENABLE, importing a library would install pagequilt, and fail with it.
     if startup := sys.modules.get("_pagequilt_startup"):
         startup.disarm()
-    works = _report("PyTorch", _attempt(_pytorch))
-    if works:
-        _report("driver", _attempt_apart(_driver))
-        has_gpu = _report("GPUs", _attempt_apart(_gpus))
-        works = _report("backend", _attempt(pagequilt.torch.install)) and has_gpu
-    works = works and _run_checks(checks)
+    if importlib.util.find_spec("torch"):
+        works = _examine_pytorch(checks)
+    elif checks:
+        sys.exit("pagequilt: the named checks need PyTorch, which this Python does not have")
+    elif importlib.util.find_spec("cupy"):
+        works = _report("CuPy", _attempt_apart(_cupy_arrays))
+    else:
+        sys.exit("pagequilt: nothing was checked, since this Python has neither PyTorch nor CuPy")
     print("pagequilt works here." if works else "pagequilt does not work here.")
     return 0 if works else 1

@@ -1,5 +1,6 @@
 """The quick checks, and the doctor that runs them."""
 
+import importlib.util
 import os
 import re
 import subprocess
@@ -52,3 +53,17 @@ def test_the_doctor_goes_on_after_a_check_that_crashes_or_hangs():
     assert (status, report["requests"], report["pools"]) == (11, "ok", "ok")
     assert report["crash"] == "FAILED. the process ended: Aborted"
     assert report["hang"] == "FAILED. no answer in 0.1 s"
+
+
+@pytest.mark.uninstalled
+@pytest.mark.needs_gpu("what CuPy's own copy of the runtime needs")
+@pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="CuPy is not installed")
+def test_without_pytorch_the_doctor_passes_cupy():
+    program = """if True:
+        import sys
+        from pagequilt._doctor import examine
+        sys.modules["torch"] = None
+        sys.exit(examine([]))
+    """
+    status, report = doctor("-c", program)
+    assert (status, report["CuPy"].endswith(": ok")) == (0, True), report
