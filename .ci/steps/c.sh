@@ -10,6 +10,7 @@ command -v valgrind > /dev/null && command -v pkg-config > /dev/null ||
 make --silent -C host/c header CBINDGEN="$tools/bin/cbindgen" HEADER="$tools/pagequilt.h"
 diff -u host/c/include/pagequilt.h "$tools/pagequilt.h"
 
+grep -q "absolute path" <(make --dry-run -C host/c install PREFIX=relative 2>&1)
 make --silent -C host/c install PREFIX="$tools/prefix" PROFILE=dev
 export PKG_CONFIG_PATH=$tools/prefix/lib/pkgconfig LD_LIBRARY_PATH=$tools/prefix/lib
 read -ra flags <<< "-g -Wall -Wextra -Wpedantic -Werror $(pkg-config --cflags --libs pagequilt)"

@@ -10,6 +10,11 @@ version = $(shell $(CARGO) pkgid | sed 's/.*[\#@]//')
 built = $(target)/$(PROFILE:dev=debug)
 root = $(DESTDIR)$(PREFIX)
 
+# make runs in this folder and the recipes quote their paths, so `.` and `~` would not be the caller's.
+ifneq ($(filter-out /%,$(firstword $(PREFIX))),)
+$(error PREFIX must be an absolute path, such as "$$HOME/.local", and not $(PREFIX))
+endif
+
 .PHONY: all install header
 
 all:

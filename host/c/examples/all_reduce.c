@@ -2,8 +2,8 @@
 // usage: all_reduce [--threads] [DEVICE [SECOND_DEVICE]]
 //
 // A real kernel would read the buffers through `buffer_table`. So that this builds with no toolkit,
-// each rank copies them to the host and adds there. A mock device exists in one process only, so
-// with `--threads` the ranks are threads.
+// each rank copies them to the host and adds there. It needs a GPU, since two mock devices share
+// no pages. With `--threads` the ranks are threads, and each needs a GPU of its own.
 #define _POSIX_C_SOURCE 200809L
 #include <pagequilt.h>
 #include <pthread.h>
