@@ -35,6 +35,16 @@ def _live_blocks(region: Region) -> Iterator[_Block]:
             yield from ((segment["device"], it["address"], it["requested_size"]) for it in live)
 
 
+def _read_all_but(region: Region, discardable: Collection[int]) -> dict[_Block, bytes]:
+    backend, discardable = _pytorch._installed(), set(discardable)
+    backend.allocator(torch.cuda.current_device()).synchronize()
+    return {
+        (on, at, size): backend.allocator(on).read(at, size, backend.current_stream(on))
+        for on, at, size in _live_blocks(region)
+        if at not in discardable
+    }
+
+
 class RegionAllocator:
     def __init__(self) -> None:
         self.pointer_to_data: dict[int, Any] = {}
@@ -54,9 +64,10 @@ class RegionAllocator:
         # First, so that dead tensors are neither copied nor given pages again.
         gc.collect()
         for tag, region in self._regions.items():
-            if tag == _WEIGHTS_TAG and tag in kept and discardable and not region.is_paused:
-                self._save_all_but(region, discardable)
-                region.pause(keep=False)
+            if tag == _WEIGHTS_TAG and not region.is_paused:
+                is_level_2 = tag in kept and bool(discardable)
+                self._saved = _read_all_but(region, discardable) if is_level_2 else {}
+                region.pause(keep=tag in kept and not is_level_2)
             else:
                 region.pause(keep=tag in kept)
         torch.cuda.empty_cache()
@@ -66,6 +77,8 @@ class RegionAllocator:
             self._regions[tag].pause(keep=False)
 
     def wake_up(self, tags: list[str] | None = None) -> None:
+        # As vLLM's own does: a trainer's dead tensors may lie in cycles.
+        gc.collect()
         for tag, region in self._regions.items():
             if region.is_paused and (tags is None or tag in tags or tag not in DEFERRABLE_TAGS):
                 region.resume()
@@ -80,15 +93,6 @@ class RegionAllocator:
         for region in self._regions.values():
             _pytorch._regions().forget(region)
         self._regions, self._saved, CuMemAllocator.instance = {}, {}, None
-
-    def _save_all_but(self, region: Region, discardable: Collection[int]) -> None:
-        backend, discardable = _pytorch._installed(), set(discardable)
-        backend.allocator(torch.cuda.current_device()).synchronize()
-        self._saved = {
-            (on, at, size): backend.allocator(on).read(at, size, backend.current_stream(on))
-            for on, at, size in _live_blocks(region)
-            if at not in discardable
-        }
 
     def _restore(self, region: Region) -> None:
         backend = _pytorch._installed()

@@ -3,13 +3,14 @@
 The engine, its configuration and its model runner are left out: they need kernels.
 """
 
+import gc
 import importlib.util
 from types import SimpleNamespace
 
 import pagequilt
 import pytest
 import torch
-from support import MIB, device_free, filled, holds, stat
+from support import MIB, device_free, filled, holds, set_limit, stat
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="there is no vLLM")
 
@@ -86,6 +87,18 @@ def test_its_worker_sleeps_and_wakes_at_both_levels():
     del worker, memory
     _, memory = start_worker("pagequilt")
     assert holds(memory.cache, 5)
+
+
+def test_a_trainers_garbage_makes_way_for_a_wake():
+    worker, memory = start_worker("pagequilt")
+    worker.sleep(level=1)
+    set_limit(256 * MIB)
+    gc.disable()
+    cycle = [filled(128 * MIB, 6)]
+    cycle.append(cycle)
+    del cycle
+    worker.wake_up()
+    assert holds(memory.weight, 2)
 
 
 def test_an_engine_that_has_not_chosen_it_keeps_its_own_allocator():
