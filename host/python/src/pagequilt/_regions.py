@@ -22,25 +22,27 @@ class Region:
     def __init__(self, backend: Backend, name: str, keep: bool, dedicated: bool) -> None:
         self.name, self.keep, self.dedicated = name, keep, dedicated
         self._backend = backend
-        # A capture pins its pool for good, so requests during one get a second pool.
-        self._mem_pools: dict[tuple[int, bool], Any] = {}
-        # Each has a reference of ours, or deleting a graph would leave its outputs asleep for ever.
-        self._asleep: set[tuple[int, Pool]] = set()
+        self._mem_pools: dict[int, Any] = {}
+        # Whether each kept its contents. Each has a reference of ours, or deleting a graph would
+        # leave its outputs asleep for ever.
+        self._asleep: dict[tuple[int, Pool], bool] = {}
         self._is_changing = threading.Lock()
         self.is_paused = False
 
     def mem_pool(self, device: int) -> Any:
         """The `MemPool` for this thread's requests on a device."""
         cuda = self._backend.torch.cuda
-        key = device, cuda.is_current_stream_capturing()
-        if key not in self._mem_pools:
-            if self.is_paused:
-                raise Error(f"the region {self.name!r} is paused: resume it first")
+        if device not in self._mem_pools:
+            self.require_awake()
             with cuda.device(device):
                 pool = cuda.MemPool()
             self._backend.call("make_region", device, *_halves(pool.id), self.dedicated)
-            self._mem_pools.setdefault(key, pool)
-        return self._mem_pools[key]
+            self._mem_pools.setdefault(device, pool)
+        return self._mem_pools[device]
+
+    def require_awake(self) -> None:
+        if self.is_paused:
+            raise Error(f"the region {self.name!r} is paused: resume it first")
 
     def own_pool(self, device: int) -> Pool:
         """The library's name for that `MemPool`."""
@@ -51,7 +53,7 @@ class Region:
 
     def mem_pools(self) -> list[tuple[int, Any]]:
         """Each of its `MemPool`s, with its device."""
-        return [(device, pool) for (device, _), pool in list(self._mem_pools.items())]
+        return list(self._mem_pools.items())
 
     def reserved_bytes(self) -> int:
         """What it holds, or will hold again once it is resumed."""
@@ -61,40 +63,48 @@ class Region:
 
     def pause(self, keep: bool | None = None) -> None:
         """After a failure some of it may be asleep. It can be paused again, or resumed."""
+        keep = self.keep if keep is None else keep
         with self._changing(), self._pools() as pools:
             for device, pool in pools:
                 allocator = self._backend.allocator(device)
                 try:
                     self._backend.call("forget_sent", device, ctypes.c_uint64(pool))
-                    allocator.pause(pool, keep=self.keep if keep is None else keep)
+                    allocator.pause(pool, keep=keep)
                 except Error as error:
                     raise self._explain("paused", error) from None
                 finally:
                     if allocator.pool_stats(pool)["paused"] and (device, pool) not in self._asleep:
                         allocator.retain_pool(pool)
-                        self._asleep.add((device, pool))
+                        self._asleep[device, pool] = keep
                         self.is_paused = True
             self.is_paused = True
 
     def resume(self) -> None:
-        """After a failure it is still paused, with its contents, and can be resumed again."""
+        """After a failure all of it is still paused, with its contents, for another try."""
         with self._changing():
-            for device, pool in sorted(self._asleep):
-                allocator = self._backend.allocator(device)
-                try:
-                    allocator.resume(pool)
-                except Error as error:
-                    raise self._explain("resumed", error) from None
-                self._asleep.remove((device, pool))
-                allocator.release_pool(pool)
+            woken = []
+            try:
+                for device, pool in self._asleep:
+                    self._backend.allocator(device).resume(pool)
+                    woken.append((device, pool))
+            except Error as error:
+                for device, pool in woken:
+                    # If this fails too, the pool only holds its memory until the next try.
+                    with contextlib.suppress(Error):
+                        self._backend.allocator(device).pause(pool, keep=self._asleep[device, pool])
+                raise self._explain("resumed", error) from None
+            self._release_sleepers()
             self.is_paused = False
 
     def give_up_waking(self) -> None:
         """Lets the pools that are asleep end with their tensors."""
         with self._changing():
-            while self._asleep:
-                device, pool = self._asleep.pop()
-                self._backend.allocator(device).release_pool(pool)
+            self._release_sleepers()
+
+    def _release_sleepers(self) -> None:
+        while self._asleep:
+            (device, pool), _ = self._asleep.popitem()
+            self._backend.allocator(device).release_pool(pool)
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
@@ -136,9 +146,15 @@ def _halves(pool_id: tuple[int, int]) -> Iterator[ctypes.c_uint64]:
     return map(ctypes.c_uint64, pool_id)
 
 
+def _check_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"a region's name is a string, not {name!r}")
+
+
 class _Open(threading.local):
     def __init__(self) -> None:
-        self.scopes: list[tuple[int, Region]] = []
+        # Oldest first. Generators and coroutines may leave theirs in any order.
+        self.scopes: dict[object, tuple[int, Region]] = {}
 
 
 class Regions:
@@ -163,14 +179,14 @@ class Regions:
     def find(self, names: tuple[str, ...]) -> list[Region]:
         """Those that are named, or else all."""
         for name in names:
+            _check_name(name)
             if name not in self._named:
                 raise Error(f"there is no region {name!r}, only {sorted(self._named)}")
         return [self._named[name] for name in names] or self.all()
 
     def define(self, name: str, keep: bool | None, dedicated: bool | None) -> Region:
         """The region of that name. An option that is None is as at its first use."""
-        if not isinstance(name, str):
-            raise TypeError(f"a region's name is a string, not {name!r}")
+        _check_name(name)
         fresh = Region(self._backend, name, keep is None or bool(keep), bool(dedicated))
         region = self._named.setdefault(name, fresh)
         for option, value in {"keep": keep, "dedicated": dedicated}.items():
@@ -185,18 +201,20 @@ class Regions:
 
     def innermost(self, device: int) -> Region | None:
         """The one that this thread's requests on a device go to."""
-        return next((region for on, region in reversed(self._open.scopes) if on == device), None)
+        scopes = reversed(list(self._open.scopes.values()))
+        return next((region for on, region in scopes if on == device), None)
 
     @contextlib.contextmanager
     def enter(self, region: Region, device: int) -> Iterator[None]:
         """Sends this thread's requests on a device to the region."""
         self._keep_generator_state_outside(device)
         with self._backend.torch.cuda.use_mem_pool(region.mem_pool(device), device):
-            self._open.scopes.append((device, region))
+            scopes, key = self._open.scopes, object()
+            scopes[key] = device, region
             try:
                 yield
             finally:
-                self._open.scopes.pop()
+                del scopes[key]
 
     def _keep_generator_state_outside(self, device: int) -> None:
         """Before 2.12, the first graph allocates the random generator's state for all graphs.

@@ -188,9 +188,9 @@ def region(
     - `dedicated`: each tensor has a driver allocation of its own. That sleeps and wakes fastest,
       and suits a few large tensors that are allocated once.
     """
-    regions = _regions()
+    regions, index = _regions(), _device_index(device)
     chosen = regions.outside if name is None else regions.define(name, keep, dedicated)
-    with regions.enter(chosen, _device_index(device)):
+    with regions.enter(chosen, index):
         yield
 
 
@@ -211,7 +211,7 @@ def resume(*names: str) -> None:
 
 
 def growable(
-    max_shape: Sequence[int],
+    max_shape: int | Sequence[int],
     *,
     dtype: Any = None,
     device: Any = None,
@@ -226,8 +226,6 @@ def growable(
     backend = _installed()
     index = _device_index(device)
     around = _regions().innermost(index)
-    pool = around.own_pool(index) if around else None
-    dtype = dtype or backend.torch.get_default_dtype()
-    tensor = GrowableTensor(backend, max_shape, dtype, index, pool, page_size)
+    tensor = GrowableTensor(backend, max_shape, dtype, index, around, page_size)
     tensor.resize(length)
     return tensor

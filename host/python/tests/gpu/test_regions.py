@@ -114,6 +114,26 @@ def test_a_wake_that_does_not_fit_can_be_tried_again():
     assert holds(weights, 1)
 
 
+def test_a_wake_that_fails_at_a_graphs_pool_leaves_all_of_the_region_asleep():
+    with region("model", keep=False):
+        weights = filled(64 * MIB, 1)
+        graph, output = capture(weights.clone)
+    graph.replay()
+    pause("model", keep=True)
+    asleep = reserved()
+    set_limit(100 * MIB)
+    with pytest.raises(torch.OutOfMemoryError):
+        resume("model")
+    assert reserved() == asleep
+    with pytest.raises(RuntimeError, match="paused: resume it first"), region("model"):
+        empty(MIB)
+    pause("model")
+    set_limit(200 * MIB)
+    resume("model")
+    assert holds(weights, 1)
+    assert holds(output, 1)
+
+
 def test_a_graph_replays_after_a_wake_and_its_own_memory_sleeps_too():
     with region("weights"):
         weights = filled(32 * MIB, 1)
@@ -145,6 +165,47 @@ def test_a_region_can_be_entered_during_a_capture():
     resume("scratch")
     graph.replay()
     assert holds(output, 1)
+
+
+@pytest.mark.parametrize("name", ["scratch", None])
+def test_graphs_that_enter_a_region_share_memory_only_if_they_share_a_pool(name):
+    def fill_inside(byte):
+        with region(name):
+            return filled(32 * MIB, byte)
+
+    first, temporary = capture(lambda: fill_inside(1).data_ptr())
+    second, output = capture(lambda: fill_inside(2))
+    second.replay()
+    first.replay()
+    assert holds(output, 2)
+    third, reused = capture(lambda: fill_inside(3), pool=first.pool())
+    assert reused.data_ptr() == temporary
+
+    del first, second, third, output, reused
+    torch.cuda.empty_cache()
+    assert stat("reserved_bytes.large_pool.current") == 0
+
+
+def test_a_capture_cannot_enter_a_paused_region():
+    def step():
+        with pytest.raises(RuntimeError, match="paused: resume it first"), region("cache"):
+            empty(MIB)
+        return filled(MIB, 1)
+
+    with region("cache"):
+        pause("cache")
+    graph, output = capture(step)
+    graph.replay()
+    assert holds(output, 1)
+
+
+def test_an_exception_leaves_the_region():
+    with pytest.raises(torch.OutOfMemoryError), region("cache"):
+        empty(1 << 40)
+    outside = filled(MIB, 1)
+    pause()
+    pause()
+    assert holds(outside, 1)
 
 
 def test_other_graphs_are_captured_and_replayed_while_a_region_sleeps():
@@ -252,6 +313,12 @@ def test_misuse_is_named():
         pause("cahce")
     with pytest.raises(pagequilt.Error, match="keep=False"), region("cache", keep=True):
         pass
+    with pytest.raises(TypeError, match=r"is a string, not \['cache'\]"):
+        resume(["cache"])
+    with pytest.raises(pagequilt.Error, match="no device"), region("unused", device=99):
+        pass
+    with pytest.raises(pagequilt.Error, match="no region 'unused'"):
+        resume("unused")
 
     def pause_meanwhile():
         with pytest.raises(pagequilt.Error, match="graph capture"):

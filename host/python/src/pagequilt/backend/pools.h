@@ -37,6 +37,7 @@ class Pools {
     if (reserved_by(allocator_, handle) > 0) undrained_.insert(id);
     lock.unlock();
     check(pagequilt_pool_release(allocator_, handle));
+    for (const auto& [region, share] : released.mapped().shares) release(share);
   }
 
   // Whether a pool was released with memory in it, since this was last asked of it or of all.
@@ -60,6 +61,7 @@ class Pools {
     replace(id, create(backing));
     std::lock_guard lock(mutex_);
     find(id).region = id;
+    find(id).backing = backing;
   }
 
   // A graph is to be captured inside the scope of `outer`. If that is a region's pool, the graph's
@@ -67,10 +69,32 @@ class Pools {
   void join_region(MempoolId_t graph, MempoolId_t outer) {
     std::lock_guard lock(mutex_);
     if (find(outer).region != outer) return;
-    auto stats = versioned<pagequilt_pool_stats>();
-    check(pagequilt_get_pool_stats(allocator_, find(outer).handle, &stats));
-    TORCH_CHECK(!stats.paused, "pagequilt: the region is paused: resume it first");
+    require_awake(outer);
     if (Pool& pool = find(graph); !pool.region) pool.region = outer;
+  }
+
+  // The pool for a scope of `id` that opens during a capture into `graph`. For a region that is its
+  // share of the graph's pool, which ends with that. Its own would be pinned for good, and one
+  // graph's temporaries would lie under the outputs of another that shares no pool with it.
+  MempoolId_t during_capture(MempoolId_t id, MempoolId_t graph) {
+    std::unique_lock lock(mutex_);
+    if (find(id).region != id) return id;
+    require_awake(id);
+    const auto& shares = find(graph).shares;
+    if (const auto known = shares.find(id); known != shares.end()) return known->second;
+    // One half of each of PyTorch's ids is 0.
+    const MempoolId_t share{1, ++shares_made_};
+    const uint32_t backing = find(id).backing;
+    lock.unlock();
+    const pagequilt_pool fresh = create(backing);
+    publish(fresh, [&] {
+      ids_[fresh.id] = share;
+      Pool& pool = pools_[share] = Pool{fresh, nullptr};
+      add_use(pool);
+      pool.region = id;
+      find(graph).shares.emplace(id, share);
+    });
+    return share;
   }
 
   // A region's own pool and then its graphs', each with a reference that the caller releases.
@@ -169,6 +193,10 @@ class Pools {
     bool lends = false;
     // The pool of the region that it sleeps with.
     std::optional<MempoolId_t> region{};
+    // Of a region's own pool.
+    uint32_t backing = PAGEQUILT_BACKING_AUTO;
+    // Of a graph's pool, by region. Threads that enter one at once may make a share each.
+    std::multimap<MempoolId_t, MempoolId_t> shares{};
   };
 
   static pagequilt_pool add_use(Pool& pool) {
@@ -180,6 +208,12 @@ class Pools {
     auto found = pools_.find(id);
     TORCH_CHECK(found != pools_.end(), "pagequilt: no pool (", id.first, ", ", id.second, ")");
     return found->second;
+  }
+
+  void require_awake(MempoolId_t region) {
+    auto stats = versioned<pagequilt_pool_stats>();
+    check(pagequilt_get_pool_stats(allocator_, find(region).handle, &stats));
+    TORCH_CHECK(!stats.paused, "pagequilt: the region is paused: resume it first");
   }
 
   pagequilt_pool create(uint32_t backing) {
@@ -247,6 +281,7 @@ class Pools {
   std::set<MempoolId_t> undrained_;
   std::map<uint32_t, pagequilt_pool> stand_ins_;
   std::vector<DeviceIndex> peers_;
+  uint64_t shares_made_ = 0;
 };
 
 }  // namespace pagequilt

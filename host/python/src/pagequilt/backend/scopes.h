@@ -38,14 +38,20 @@ class Scopes {
     const Kind kind = covers(current) ? Kind::kPool : Kind::kGraph;
     Scope scope{kind, current, id, pools_.retain(id), std::move(covers)};
     const bool is_capture = kind == Kind::kGraph || is_capturing(current);
+    MempoolId_t serving = id;
     try {
-      if (kind == Kind::kGraph) join_enclosing_region(id);
+      if (kind == Kind::kGraph) {
+        join_enclosing_region(id);
+      } else if (is_capture) {
+        serving = pools_.during_capture(id, graph_pool_of(current).value_or(id));
+        scope.handle = pools_.handle(serving);
+      }
       if (is_capture) check(pagequilt_capture_begin(allocator_, scope.handle, &scope.capture));
     } catch (...) {
       pools_.release(id);
       throw;
     }
-    if (is_capture) pools_.note_graph_in(id);
+    if (is_capture) pools_.note_graph_in(serving);
     change([&](Ended&) { scopes_.push_back(std::move(scope)); });
     return is_capture;
   }
@@ -136,6 +142,15 @@ class Scopes {
     std::lock_guard lock(mutex_);
     const auto outer = newest([](const Scope& it) { return it.kind == Kind::kPool; });
     if (outer != scopes_.end() && outer->is_this_threads()) pools_.join_region(graph, outer->pool);
+  }
+
+  // Nothing, if the capture is not one of PyTorch's graphs.
+  std::optional<MempoolId_t> graph_pool_of(cudaStream_t capturing) {
+    std::lock_guard lock(mutex_);
+    const auto graph = newest([&](const Scope& it) {
+      return it.kind == Kind::kGraph && it.covers && it.covers(capturing);
+    });
+    return graph == scopes_.end() ? std::nullopt : std::optional(graph->pool);
   }
 
   // This thread's newest that matches, or else any thread's.
