@@ -100,8 +100,10 @@ def hits(_: int) -> Results:
     arguments = [*_toolchain.flags(torch), str(source), *libraries]
     loops = ctypes.CDLL(str(_compile.find_or_compile("benchmark", name, lambda: arguments)))
     loops.through_pytorch.restype = loops.through_c.restype = ctypes.c_double
-    start_afresh()
-    yield "hit", {"ns": loops.through_pytorch(False), "used_ns": loops.through_pytorch(True)}
+    for name, sizes_change in (("hit", False), ("hit_of_changing_size", True)):
+        start_afresh()
+        unused, used = (loops.through_pytorch(sizes_change, is_used) for is_used in (False, True))
+        yield name, {"ns": unused, "used_ns": used}
     if torch.cuda.get_allocator_backend() == "pagequilt":
         own = pagequilt.PinnedAllocator(pagequilt.torch.allocator())
         yield "hit_from_c", {"ns": loops.through_c(own._handle)}

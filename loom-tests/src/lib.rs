@@ -14,6 +14,7 @@ mod growable;
 mod leases;
 mod misses;
 mod model;
+mod pinned;
 mod platform;
 mod pools;
 mod spill;

@@ -48,6 +48,17 @@ impl<P: Platform> Allocator<P> {
         self.unmerged(|heap| heap.stats_mut().reset_totals());
     }
 
+    /// Adds to the totals that a cache in front of the allocator took a live block back and handed
+    /// it out again, so many times. This is not a stable interface.
+    #[doc(hidden)]
+    #[inline(never)]
+    pub fn count_reuses(&self, block: Address, times: u64) {
+        _ = self.at_address(block, |heap, block| {
+            let (size, requested) = (heap[block].size(), heap[block].requested());
+            heap.stats_mut().count_reuses(size, requested, times);
+        });
+    }
+
     /// One pool's statistics.
     #[inline(never)]
     pub fn pool_stats(&self, pool: PoolId) -> Result<PoolStats> {

@@ -2,7 +2,8 @@
 
 use crate::arguments::{self, Versioned, pointer, read_versioned, required, unknown};
 use crate::handles::{pagequilt_allocator, pagequilt_lease, pagequilt_pool, pagequilt_stream};
-use crate::registry::{ending, with};
+use crate::pinned::free_pinned;
+use crate::registry::{Memory, ending, with};
 use crate::status::{Outcome, pagequilt_status};
 use pagequilt_runtime::{Request, Tag, Wait};
 use std::ffi::c_void;
@@ -124,7 +125,10 @@ pub extern "C" fn pagequilt_free(
     allocator: pagequilt_allocator,
     address: *mut c_void,
 ) -> pagequilt_status {
-    ending(allocator, |allocator| Ok(allocator.free_address(arguments::address(address))?))
+    ending(allocator, |instance| match &instance.memory {
+        Memory::Device(allocator) => Ok(allocator.free_address(arguments::address(address))?),
+        Memory::Pinned(pinned) => free_pinned(pinned, address),
+    })
 }
 
 /// Frees a block whose last use is on `stream`, and fences that stream unless it is long-lived.

@@ -2,10 +2,10 @@
 
 use crate::arguments::{self, required, text};
 use crate::handles::{pagequilt_allocator, pagequilt_stream};
-use crate::registry::{self, ask, with};
+use crate::registry::{self, Memory, ask, with};
 use crate::status::{Failure, Outcome, boundary, pagequilt_status};
 use pagequilt_runtime::pinned::RawPinnedAllocator;
-use pagequilt_runtime::{Allocator, Block, Device, Error};
+use pagequilt_runtime::{Address, Allocator, Error};
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 
@@ -14,8 +14,16 @@ fn with_pinned(
     handle: pagequilt_allocator,
     body: impl FnOnce(&RawPinnedAllocator) -> Outcome,
 ) -> pagequilt_status {
-    let not_pinned = || Failure::argument("`pinned` was not opened by pagequilt_pinned_open");
-    with(handle, |instance| body(instance.pinned.as_ref().ok_or_else(not_pinned)?))
+    with(handle, |instance| match &instance.memory {
+        Memory::Pinned(pinned) => body(pinned),
+        _ => Err(Failure::argument("`pinned` was not opened by pagequilt_pinned_open")),
+    })
+}
+
+/// Apart, so that the device's free stays small.
+#[inline(never)]
+pub(crate) fn free_pinned(pinned: &RawPinnedAllocator, buffer: *const c_void) -> Outcome {
+    Ok(pinned.free(arguments::address(buffer))?)
 }
 
 /// Runs `body` on an allocator that has a real device.
@@ -23,9 +31,9 @@ fn on_device<T>(
     handle: pagequilt_allocator,
     body: impl FnOnce(&Allocator) -> Outcome<T>,
 ) -> Outcome<T> {
-    ask(handle, |instance| match instance.device() {
-        Device::Other(_) => Err(Failure::argument("`allocator` is a pinned one, not a device's")),
-        _ => body(instance),
+    ask(handle, |instance| match &instance.memory {
+        Memory::Device(allocator) => body(allocator),
+        _ => Err(Failure::argument("`allocator` is a pinned one, not a device's")),
     })
 }
 
@@ -33,11 +41,10 @@ fn with_buffer(
     pinned: pagequilt_allocator,
     buffer: *const c_void,
     allocator: pagequilt_allocator,
-    body: impl FnOnce(&RawPinnedAllocator, &Block, &Allocator) -> Result<(), Error>,
+    body: impl FnOnce(&RawPinnedAllocator, Address, &Allocator) -> Result<(), Error>,
 ) -> pagequilt_status {
     with_pinned(pinned, |pinned| {
-        let block = pinned.allocator().block_at(arguments::address(buffer))?;
-        on_device(allocator, |allocator| Ok(body(pinned, &block, allocator)?))
+        on_device(allocator, |allocator| Ok(body(pinned, arguments::address(buffer), allocator)?))
     })
 }
 
@@ -58,7 +65,7 @@ pub unsafe extern "C" fn pagequilt_pinned_open(
         let settings = unsafe { text(settings, "settings") }?.unwrap_or_default();
         let config = settings.parse().map_err(Error::from)?;
         let pinned = on_device(allocator, |it| Ok(RawPinnedAllocator::new(it.device(), config)?))?;
-        handle.write(registry::insert_pinned(pinned)?);
+        handle.write(registry::insert_memory(Memory::Pinned(Box::new(pinned)))?);
         Ok(())
     })
 }
@@ -74,8 +81,7 @@ pub extern "C" fn pagequilt_pinned_allocate(
 ) -> pagequilt_status {
     with_pinned(pinned, |pinned| {
         let buffer = required(buffer, "buffer")?;
-        buffer
-            .write(std::ptr::with_exposed_provenance_mut(pinned.allocate(size)?.address().0 as _));
+        buffer.write(std::ptr::with_exposed_provenance_mut(pinned.allocate(size)?.0 as _));
         Ok(())
     })
 }
@@ -92,8 +98,13 @@ pub extern "C" fn pagequilt_pinned_copy_to_device(
     to: *mut c_void,
     size: u64,
 ) -> pagequilt_status {
-    with_buffer(pinned, buffer, allocator, |pinned, block, owner| {
-        pinned.copy_to_device((block, offset), arguments::address(to), size, (owner, stream.into()))
+    with_buffer(pinned, buffer, allocator, |pinned, buffer, owner| {
+        pinned.copy_to_device(
+            (buffer, offset),
+            arguments::address(to),
+            size,
+            (owner, stream.into()),
+        )
     })
 }
 
@@ -109,9 +120,9 @@ pub extern "C" fn pagequilt_pinned_copy_from_device(
     from: *const c_void,
     size: u64,
 ) -> pagequilt_status {
-    with_buffer(pinned, buffer, allocator, |pinned, block, owner| {
+    with_buffer(pinned, buffer, allocator, |pinned, buffer, owner| {
         let from = arguments::address(from);
-        pinned.copy_from_device((block, offset), from, size, (owner, stream.into()))
+        pinned.copy_from_device((buffer, offset), from, size, (owner, stream.into()))
     })
 }
 
@@ -124,8 +135,8 @@ pub extern "C" fn pagequilt_pinned_record_use(
     allocator: pagequilt_allocator,
     stream: pagequilt_stream,
 ) -> pagequilt_status {
-    with_buffer(pinned, buffer, allocator, |pinned, block, owner| {
-        pinned.record_use(block, owner, stream.into())
+    with_buffer(pinned, buffer, allocator, |pinned, buffer, owner| {
+        pinned.record_use(buffer, owner, stream.into())
     })
 }
 
@@ -135,9 +146,7 @@ pub extern "C" fn pagequilt_pinned_wait(
     pinned: pagequilt_allocator,
     buffer: *const c_void,
 ) -> pagequilt_status {
-    with_pinned(pinned, |pinned| {
-        Ok(pinned.wait(&pinned.allocator().block_at(arguments::address(buffer))?)?)
-    })
+    with_pinned(pinned, |pinned| Ok(pinned.wait(arguments::address(buffer))?))
 }
 
 /// Lets your own work on the GPU of `allocator` use all buffers, present and future. The copies

@@ -2,7 +2,7 @@
 
 use crate::arguments::{Context, pointer};
 use crate::handles::pagequilt_allocator;
-use crate::registry::with;
+use crate::registry::{Memory, with};
 use crate::status::pagequilt_status;
 use pagequilt_runtime::config::Limit;
 use std::ffi::c_void;
@@ -16,7 +16,10 @@ pub extern "C" fn pagequilt_trim(
     released: Option<&mut MaybeUninit<u64>>,
 ) -> pagequilt_status {
     with(allocator, |allocator| {
-        let bytes = allocator.pinned.as_ref().map_or_else(|| allocator.trim(), |it| it.trim())?;
+        let bytes = match &allocator.memory {
+            Memory::Device(allocator) => allocator.trim()?,
+            Memory::Pinned(pinned) => pinned.trim()?,
+        };
         if let Some(released) = released {
             released.write(bytes);
         }
@@ -27,8 +30,9 @@ pub extern "C" fn pagequilt_trim(
 /// Does the work that misses would otherwise do, without waiting for any stream.
 #[unsafe(no_mangle)]
 pub extern "C" fn pagequilt_poll(allocator: pagequilt_allocator) -> pagequilt_status {
-    with(allocator, |allocator| {
-        Ok(allocator.pinned.as_ref().map_or_else(|| allocator.poll(), |it| it.poll())?)
+    with(allocator, |instance| match &instance.memory {
+        Memory::Device(allocator) => Ok(allocator.poll()?),
+        Memory::Pinned(pinned) => Ok(pinned.poll()?),
     })
 }
 

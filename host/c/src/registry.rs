@@ -20,10 +20,28 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 
 const SLOTS: u64 = 1024;
 
+pub(crate) enum Memory {
+    Device(Arc<Allocator>),
+    Pinned(Box<RawPinnedAllocator>),
+}
+
+impl Memory {
+    #[inline(always)]
+    fn allocator(&self) -> &Arc<Allocator> {
+        match self {
+            Self::Device(allocator) => allocator,
+            Self::Pinned(pinned) => core_of(pinned),
+        }
+    }
+}
+
+#[cold]
+fn core_of(pinned: &RawPinnedAllocator) -> &Arc<Allocator> {
+    pinned.allocator()
+}
+
 pub(crate) struct Instance {
-    allocator: Arc<Allocator>,
-    /// For an allocator of pinned host memory, the layer that knows of its buffers' work.
-    pub(crate) pinned: Option<RawPinnedAllocator>,
+    pub(crate) memory: Memory,
     pub(crate) sharing: Sharing,
     pub(crate) checkpoints: Mutex<HashMap<u64, (PoolId, Vec<BlockInfo>)>>,
     pub(crate) imports: Mutex<HashMap<Address, ImportId>>,
@@ -36,7 +54,7 @@ impl Deref for Instance {
 
     #[inline(always)]
     fn deref(&self) -> &Allocator {
-        &self.allocator
+        self.memory.allocator()
     }
 }
 
@@ -74,17 +92,10 @@ pub(crate) fn fresh_number() -> u64 {
 }
 
 pub(crate) fn insert(allocator: impl Into<Arc<Allocator>>) -> Outcome<pagequilt_allocator> {
-    insert_parts(allocator.into(), None)
+    insert_memory(Memory::Device(allocator.into()))
 }
 
-pub(crate) fn insert_pinned(pinned: RawPinnedAllocator) -> Outcome<pagequilt_allocator> {
-    insert_parts(pinned.allocator().clone(), Some(pinned))
-}
-
-fn insert_parts(
-    allocator: Arc<Allocator>,
-    pinned: Option<RawPinnedAllocator>,
-) -> Outcome<pagequilt_allocator> {
+pub(crate) fn insert_memory(memory: Memory) -> Outcome<pagequilt_allocator> {
     static WATCHING_FORKS: AtomicBool = AtomicBool::new(false);
     if !WATCHING_FORKS.load(Acquire) {
         // SAFETY: the handler touches only atomics, and does no harm if two threads register it.
@@ -92,9 +103,8 @@ fn insert_parts(
         WATCHING_FORKS.store(code == 0, Release);
     }
     let instance = Box::into_raw(Box::new(Instance {
-        sharing: Sharing::new(&allocator),
-        allocator,
-        pinned,
+        sharing: Sharing::new(memory.allocator()),
+        memory,
         checkpoints: Mutex::default(),
         imports: Mutex::default(),
         pluggable_streams: Mutex::default(),

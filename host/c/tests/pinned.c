@@ -65,6 +65,13 @@ static void bad_calls_are_named(void) {
   FAILS(pagequilt_pinned_wait(pinned, host), INVALID_ADDRESS, "already free");
   OK(pagequilt_poll(pinned));
   CHECK(stats_of(pinned).pending_bytes == 0);
+  OK(pagequilt_pinned_allocate(pinned, 100, &host));
+  OK(pagequilt_free(pinned, host));
+  FAILS(pagequilt_free(pinned, host), INVALID_ADDRESS, "already free");
+  OK(pagequilt_pinned_allocate(pinned, 100, &host));
+  OK(pagequilt_free(pinned, host));
+  FAILS(pagequilt_pinned_record_use(pinned, host, allocator, up), INVALID_ADDRESS, "already free");
+  FAILS(pagequilt_free(pinned, device), INVALID_ADDRESS, "");
   OK(pagequilt_close(pinned));
   FAILS(pagequilt_pinned_allocate(pinned, 1, &host), INVALID_HANDLE, "closed");
 }

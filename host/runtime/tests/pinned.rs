@@ -63,6 +63,50 @@ fn a_hit_makes_no_driver_call_and_takes_none_of_the_device() {
 }
 
 #[test]
+fn buffers_that_are_reused_whole_count_like_any_others() {
+    let rig = Rig::on(lagging(Profile::Cuda).build(), "");
+    // More than the shelf has room for, of more sizes than it has buckets.
+    let sizes: Vec<usize> = (0..1500).map(|at| 1 + at % 300 * 7).collect();
+    for _ in 0..3 {
+        let mut live: Vec<_> = sizes.iter().map(|&len| rig.pinned.alloc(len).unwrap()).collect();
+        for (at, buffer) in live.iter_mut().enumerate() {
+            buffer.as_mut_slice().unwrap().fill(at);
+        }
+        for (at, buffer) in live.iter().enumerate() {
+            assert!(buffer.as_slice().unwrap().iter().all(|&value| value == at));
+        }
+    }
+    (0..10).for_each(|_| drop(rig.pinned.alloc::<u8>(LEN + 1).unwrap()));
+    let (stats, bytes) = (rig.pinned.stats(), size_of::<usize>() * sizes.iter().sum::<usize>());
+    assert_eq!((stats.allocation.small.allocated, stats.allocation.large.freed), (4500, 10));
+    assert_eq!((stats.allocation.all.current, stats.allocation.all.peak), (0, 1500));
+    assert_eq!(stats.requested_bytes.all.peak, bytes as u64);
+    assert_eq!(stats.allocated_bytes.large.allocated, 10 * (LEN as u64 + 512));
+    rig.end();
+}
+
+#[test]
+fn streams_that_have_caught_up_cost_one_query_each() {
+    let rig = Rig::on(lagging(Profile::Cuda).build(), "");
+    let mut buffers = [(); 20].map(|()| rig.pinned.alloc::<u8>(512).unwrap());
+    let mut gates = Vec::new();
+    for (at, buffer) in buffers.iter_mut().enumerate() {
+        gates.extend((at == 13).then(|| rig.gpu.gate(rig.stream.handle())));
+        buffer.record_use(rig.stream.allocator(), rig.stream.id()).unwrap();
+    }
+    drop(buffers);
+    rig.gpu.finish(rig.stream.handle());
+    rig.pinned.poll().unwrap();
+    assert_eq!(rig.pinned.stats().pending_bytes, 7 * 512);
+    gates.into_iter().for_each(|gate| gate.open());
+    rig.gpu.finish(rig.stream.handle());
+    rig.gpu.reset_calls();
+    rig.pinned.poll().unwrap();
+    assert_eq!((rig.pinned.stats().pending_bytes, rig.gpu.calls(Call::FencePassed)), (0, 1));
+    rig.end();
+}
+
+#[test]
 fn a_buffer_is_reused_once_its_own_work_has_ended_and_no_sooner() {
     for rig in Rig::both("large_segment_size_mb:12") {
         let busy = [(); 3].map(|()| rig.upload_and_drop());

@@ -4,10 +4,11 @@
 //! or touched too early shows as a wrong value, here or on the device.
 
 use pagequilt_runtime::hal::ErrorKind;
+use pagequilt_runtime::inspect::Gauge;
 use pagequilt_runtime::mock::{Call, Fault, Lag, MockDevice, Profile};
 use pagequilt_runtime::pinned::{PinnedAllocator, PinnedBuffer};
 use pagequilt_runtime::typed::{Buffer, Stream};
-use pagequilt_runtime::{Allocator, Config, Error, KIB, MIB, Result};
+use pagequilt_runtime::{Address, Allocator, Config, Error, KIB, MIB, Result};
 use std::sync::Arc;
 
 const LIMIT: u64 = 8 * MIB;
@@ -38,6 +39,8 @@ pub struct Reach {
     pub refusals: u64,
     /// Pages that moved.
     pub moves: u64,
+    /// Requests that got the buffer which was dropped last, with no look at the statistics between.
+    pub reuses: u64,
 }
 
 /// A buffer, and the value at each of its ends. `None` after a failed copy, which may have run.
@@ -51,11 +54,21 @@ struct Program {
     /// Each with the value that it is to hold. They are read only at the end, as reading waits.
     uploads: Vec<(Buffer<u32>, u32)>,
     last_value: u32,
+    /// Reading the statistics empties the shelf, so some programs do it only at their end.
+    watches_stats: bool,
+    /// What the statistics must say.
+    requested: Gauge,
+    /// The address and the length of the buffer that was dropped last.
+    dropped: Option<(Address, usize)>,
     reach: Reach,
 }
 
 fn start_of(buffer: &PinnedBuffer<u32>, end: usize) -> usize {
     end * (buffer.len() - EDGE)
+}
+
+fn bytes_of(buffer: &PinnedBuffer<u32>) -> u64 {
+    (buffer.len() * size_of::<u32>()) as u64
 }
 
 impl Program {
@@ -64,8 +77,11 @@ impl Program {
         let index = usize::from(first).checked_rem(self.staged.len());
         match (code % 16, index) {
             (0..3, _) | (_, None) => {
-                let len = 2 * EDGE + ((usize::from(first) + 1) << (second % 12));
-                self.staged.push(Staged(self.pinned.alloc(len)?, [None; 2]));
+                let len = match self.dropped {
+                    Some((_, len)) if code >= 128 => len,
+                    _ => 2 * EDGE + ((usize::from(first) + 1) << (second % 12)),
+                };
+                self.allocate(len)?;
                 self.write(self.staged.len() - 1)?;
             }
             (3, Some(index)) => self.write(index)?,
@@ -84,9 +100,9 @@ impl Program {
             }
             (9, Some(index)) => self.read(index)?,
             (10..13, Some(index)) => {
-                let before = self.pinned.stats().pending_bytes;
-                self.staged.swap_remove(index);
-                self.reach.busy_drops += u64::from(self.pinned.stats().pending_bytes > before);
+                let before = self.pending_bytes();
+                self.drop_buffer(index);
+                self.reach.busy_drops += u64::from(self.pending_bytes() > before);
             }
             (13, _) => self.gpu.advance(stream.handle(), usize::from(first % 8)),
             (14, _) if first < 64 => drop(self.pinned.trim()?),
@@ -98,6 +114,28 @@ impl Program {
             _ => self.pinned.poll()?,
         }
         Ok(())
+    }
+
+    fn allocate(&mut self, len: usize) -> Result<()> {
+        let (buffer, gauge) = (self.pinned.alloc(len)?, &mut self.requested);
+        gauge.current += bytes_of(&buffer);
+        gauge.allocated += bytes_of(&buffer);
+        gauge.peak = gauge.peak.max(gauge.current);
+        let is_reused = self.dropped == Some((buffer.address(), len)) && !self.watches_stats;
+        self.reach.reuses += u64::from(is_reused);
+        self.staged.push(Staged(buffer, [None; 2]));
+        Ok(())
+    }
+
+    fn drop_buffer(&mut self, index: usize) {
+        let Staged(buffer, _) = self.staged.swap_remove(index);
+        self.requested.current -= bytes_of(&buffer);
+        self.requested.freed += bytes_of(&buffer);
+        self.dropped = Some((buffer.address(), buffer.len()));
+    }
+
+    fn pending_bytes(&self) -> Option<u64> {
+        self.watches_stats.then(|| self.pinned.stats().pending_bytes)
     }
 
     fn write(&mut self, index: usize) -> Result<()> {
@@ -127,13 +165,21 @@ impl Program {
             Err(_) if self.gpu.faults_fired() > faults_before => self.reach.failures += 1,
             Err(error) => panic!("with no fault: {error}"),
         }
-        let (books, reserved) = (self.gpu.books(), self.pinned.stats().reserved_bytes.all.current);
-        assert_eq!(books.host_page_bytes + books.host_bytes, reserved);
-        assert!(reserved <= LIMIT);
+        if self.watches_stats {
+            self.check_stats();
+        }
+    }
+
+    fn check_stats(&self) {
+        let (books, stats) = (self.gpu.books(), self.pinned.stats());
+        assert_eq!(books.host_page_bytes + books.host_bytes, stats.reserved_bytes.all.current);
+        assert!(stats.reserved_bytes.all.peak <= LIMIT);
+        assert_eq!(stats.requested_bytes.all, self.requested);
     }
 
     fn finish(mut self) -> Reach {
         self.gpu.clear_faults();
+        self.check_stats();
         (0..self.staged.len()).try_for_each(|index| self.read(index)).unwrap();
         self.staged.clear();
         for (buffer, value) in &self.uploads {
@@ -165,6 +211,9 @@ pub fn run(bytes: &[u8]) -> Reach {
         staged: Vec::new(),
         uploads: Vec::new(),
         last_value: 0,
+        watches_stats: setup & 8 == 0,
+        requested: Gauge::default(),
+        dropped: None,
         reach: Reach::default(),
     };
     drop(device);

@@ -14,10 +14,11 @@ fn every_copy_moves_the_values_that_were_there_when_it_was_queued() {
         total.failures += reach.failures;
         total.refusals += reach.refusals;
         total.moves += reach.moves;
+        total.reuses += reach.reuses;
     }
-    let Reach { busy_drops, failures, refusals, moves } = total;
+    let Reach { busy_drops, failures, refusals, moves, reuses } = total;
     assert!(
-        [busy_drops, failures, refusals, moves].iter().all(|&count| count > seeds / 4),
+        [busy_drops, failures, refusals, moves, reuses].iter().all(|&count| count > seeds / 4),
         "{total:?}"
     );
 }

@@ -97,6 +97,12 @@ impl Live {
         add(&mut self.all.room, amounts);
     }
 
+    /// A live block that was freed and allocated again so many times changes only the totals.
+    pub(super) fn reuse(&mut self, size: u64, requested: u64, times: u64) {
+        let amounts = [1, size, requested].map(|amount| amount.wrapping_mul(times));
+        add(&mut self.classes[class_of(size)].freed, amounts);
+    }
+
     #[cold]
     #[inline(never)]
     fn raise_peaks(&mut self, class: usize) {

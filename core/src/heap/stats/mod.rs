@@ -170,6 +170,10 @@ impl<S: Storage> Statistics<S> {
         self.live.free(size, requested);
     }
 
+    pub(crate) fn count_reuses(&mut self, size: u64, requested: u64, times: u64) {
+        self.live.reuse(size, requested, times);
+    }
+
     pub(super) fn add_pending(&mut self, size: u64) {
         self.live.start_pending(size);
     }

@@ -2,6 +2,7 @@
 // on request, so that a release which changes this interface still has the rest.
 
 #include <ATen/core/CachingHostAllocator.h>
+#include <c10/util/SmallVector.h>
 #include <pagequilt.h>
 #include <pthread.h>
 #include <torch/headeronly/version.h>
@@ -164,7 +165,8 @@ class PinnedAllocator final : public at::HostAllocator {
 #endif
 
  private:
-  using Users = std::unordered_map<void*, std::vector<c10::Stream>>;
+  using Streams = c10::SmallVector<c10::Stream, 2>;
+  using Users = std::unordered_map<void*, Streams>;
 
   bool is_routed() const {
     return captures_.load(std::memory_order_relaxed) > 0 || (SINCE(16) && thread_routes_ > 0);
@@ -202,7 +204,7 @@ class PinnedAllocator final : public at::HostAllocator {
   }
 
   // A stream that is capturing cannot be fenced, so its buffer stays live until a later try.
-  void free_after_uses(void* buffer, const std::vector<c10::Stream>& streams) {
+  void free_after_uses(void* buffer, const Streams& streams) {
     auto is_fenced = [&](const c10::Stream& it) { return !record_use_({id_}, buffer, &it); };
     if (std::all_of(streams.begin(), streams.end(), is_fenced)) {
       return void(pagequilt_free({id_}, buffer));

@@ -3,9 +3,8 @@
 use super::RawPinnedAllocator;
 use crate::owned::Access;
 use crate::typed::{Pod, Stream, View, ViewMut};
-use crate::{Address, Allocator, Block, Result, StreamId};
+use crate::{Address, Allocator, Result, StreamId};
 use std::marker::PhantomData;
-use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 /// The least that a block is aligned to, whatever the settings.
@@ -28,7 +27,7 @@ const SMALLEST_QUANTUM: usize = 16;
 /// ```
 #[derive(Debug)]
 pub struct PinnedBuffer<T> {
-    block: ManuallyDrop<Block>,
+    address: Address,
     len: usize,
     home: Arc<RawPinnedAllocator>,
     values: PhantomData<T>,
@@ -48,8 +47,8 @@ impl<T: Pod> PinnedBuffer<T> {
     #[inline]
     pub(super) fn new(home: &Arc<RawPinnedAllocator>, len: usize) -> Result<Self> {
         let alignment = if align_of::<T>() > SMALLEST_QUANTUM { align_of::<T>() as u64 } else { 1 };
-        let block = home.allocate_with(bytes_of::<T>(len), |request| request.aligned(alignment))?;
-        Ok(Self { block: ManuallyDrop::new(block), len, home: home.clone(), values: PhantomData })
+        let address = home.allocate_aligned(bytes_of::<T>(len), alignment)?;
+        Ok(Self { address, len, home: home.clone(), values: PhantomData })
     }
 
     /// The number of values.
@@ -65,16 +64,16 @@ impl<T: Pod> PinnedBuffer<T> {
     /// The first byte, for the CPU and the device alike. After queueing work of your own on it, call
     /// [`record_use`](Self::record_use).
     pub fn address(&self) -> Address {
-        self.block.address()
+        self.address
     }
 
     fn first(&self) -> *mut T {
-        std::ptr::with_exposed_provenance_mut(self.address().0 as usize)
+        std::ptr::with_exposed_provenance_mut(self.address.0 as usize)
     }
 
     /// The values, once the work that writes them has ended.
     pub fn as_slice(&self) -> Result<&[T]> {
-        self.home.wait_to(&self.block, Access::Read)?;
+        self.home.wait_to(self.address, Access::Read)?;
         // SAFETY: the block is ours, aligned, and mapped in this process; any bytes are a `T`; no
         // work writes it, and none is queued while `self` is borrowed.
         Ok(unsafe { std::slice::from_raw_parts(self.first(), self.len) })
@@ -82,7 +81,7 @@ impl<T: Pod> PinnedBuffer<T> {
 
     /// The values, once all work on them has ended.
     pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
-        self.home.wait_to(&self.block, Access::Write)?;
+        self.home.wait_to(self.address, Access::Write)?;
         // SAFETY: as for `as_slice`, and no work reads it either.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.first(), self.len) })
     }
@@ -90,28 +89,26 @@ impl<T: Pod> PinnedBuffer<T> {
     /// Queues, on the view's stream, a copy that fills it with the values from index `start` on.
     pub fn copy_to(&self, start: usize, to: &mut ViewMut<'_, T>) -> Result<()> {
         let (at, view) = (to.ptr_mut()?, to.as_view());
-        let from = (&*self.block, bytes_of::<T>(start));
+        let from = (self.address, bytes_of::<T>(start));
         self.home.copy_to_device(from, at, bytes_of::<T>(view.len()), name_of(view.stream()))
     }
 
     /// Queues, on the view's stream, a copy of all its values to index `start` on.
     pub fn copy_from(&mut self, start: usize, from: &View<'_, T>) -> Result<()> {
-        let (to, bytes) = ((&*self.block, bytes_of::<T>(start)), bytes_of::<T>(from.len()));
+        let (to, bytes) = ((self.address, bytes_of::<T>(start)), bytes_of::<T>(from.len()));
         self.home.copy_from_device(to, from.ptr()?, bytes, name_of(from.stream()))
     }
 
     /// Notes that the work queued so far on a stream of `allocator` may read or write the buffer.
     pub fn record_use(&mut self, allocator: &Allocator, stream: StreamId) -> Result<()> {
-        self.home.record_use(&self.block, allocator, stream)
+        self.home.record_use(self.address, allocator, stream)
     }
 }
 
 impl<T> Drop for PinnedBuffer<T> {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: it is not used again.
-        let block = unsafe { ManuallyDrop::take(&mut self.block) };
         // Only guard mode can fail the free of a live block, and pinned memory has none.
-        _ = self.home.allocator().free(block);
+        _ = self.home.free(self.address);
     }
 }

@@ -6,19 +6,19 @@ use crate::hal::{
     self, DeviceSet, DriverError, ErrorKind, FenceHandle, HostPages, PageFlags, PageHandle,
     PinnedMemory, PlainMemory, Quirks, Result, StreamHandle, Streams, VirtualMemory,
 };
-use crate::{Address, Device};
+use crate::{Address, Device, Os};
 use std::sync::Arc;
 
 const UNSUPPORTED: DriverError = DriverError::new(ErrorKind::Unsupported, "pinning memory", 0);
 
 pub(super) struct Host {
     gpu: Device,
-    uses: Arc<Uses>,
+    uses: Arc<Uses<Os>>,
     total_bytes: u64,
 }
 
 impl Host {
-    pub(super) fn new(gpu: Device, uses: Arc<Uses>) -> Self {
+    pub(super) fn new(gpu: Device, uses: Arc<Uses<Os>>) -> Self {
         Self { gpu, uses, total_bytes: physical_memory().unwrap_or(1 << 40) }
     }
 

@@ -22,10 +22,14 @@
 mod buffer;
 mod host;
 mod raw;
+mod shelf;
 mod uses;
 
 pub use buffer::PinnedBuffer;
 pub use raw::RawPinnedAllocator;
+// For the loom models. This is not a stable interface.
+#[doc(hidden)]
+pub use {shelf::Shelf, uses::Uses};
 
 use crate::config::Limit;
 use crate::inspect::Stats;

@@ -1,30 +1,35 @@
-//! Pinned blocks by address, for bindings and for a program's own HAL.
+//! Pinned buffers by address, for bindings and for a program's own HAL.
 
 use super::host::Host;
+use super::shelf::Shelf;
 use super::uses::{Fence, Uses};
 use crate::config::{Backing, CrossStream};
 use crate::hal::StreamHandle;
 use crate::owned::Access;
 use crate::{
-    Address, Allocator, Block, Capacity, Config, Device, Error, Feature, OpenError, Request,
-    Result, Span, StreamId, Wait,
+    Address, Allocator, Block, Capacity, Config, Device, Error, Feature, OpenError, Os, Request,
+    Result, StreamId, Wait,
 };
+use std::fmt;
 use std::mem::discriminant;
 use std::sync::Arc;
 
-/// A block that more streams than this have used is swept, since no miss may ever come to do it.
-const MOST_UNSWEPT_USES: usize = 16;
-
-/// A caching allocator of pinned host memory, whose blocks' addresses are pointers.
+/// A caching allocator of pinned host memory, whose buffers' addresses are pointers.
 ///
 /// A stream is named by the [`Allocator`] that knows it. That allocator is on the device that this
 /// one was opened for, or on another GPU of the same vendor.
-#[derive(Debug)]
 pub struct RawPinnedAllocator {
     allocator: Arc<Allocator>,
     cpu: StreamId,
     gpu: Device,
-    uses: Arc<Uses>,
+    shelf: Shelf<Os>,
+    uses: Arc<Uses<Os>>,
+}
+
+impl fmt::Debug for RawPinnedAllocator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RawPinnedAllocator").field("gpu", &self.gpu).finish_non_exhaustive()
+    }
 }
 
 impl RawPinnedAllocator {
@@ -46,54 +51,73 @@ impl RawPinnedAllocator {
         config.cross_stream = CrossStream::Finished;
         let mut capacity = Capacity::for_budget(1 << 41, 1 << 20, 2);
         capacity.history = 1 << 16;
-        let uses = Arc::<Uses>::default();
+        let uses = Arc::<Uses<Os>>::default();
         let host = Device::Other(Arc::new(Host::new(device.clone(), uses.clone())));
         let allocator = Allocator::builder().config(config).capacity(capacity).build(host)?;
         let cpu = allocator.create_stream()?;
-        Ok(Self { allocator: Arc::new(allocator), cpu, gpu: device.clone(), uses })
+        let (allocator, shelf) = (Arc::new(allocator), Shelf::default());
+        Ok(Self { allocator, cpu, gpu: device.clone(), shelf, uses })
     }
 
-    /// The allocator underneath, which frees the blocks and has their limit and statistics.
-    /// Dropping it waits for the work that was recorded here.
-    #[inline]
+    /// The allocator underneath, which has the limit and the statistics. Ask for it anew each time,
+    /// since that brings it up to date. Dropping it waits for the work that was recorded here.
     pub fn allocator(&self) -> &Arc<Allocator> {
+        if let Some(core) = self.allocator.unless_inherited() {
+            self.shelf.clear(core);
+        }
         &self.allocator
     }
 
+    /// A forked child must not reach the locks here.
+    #[inline(always)]
+    fn core(&self) -> Result<&pagequilt::Allocator<Os>> {
+        self.allocator.require_own_process()?;
+        Ok(&self.allocator)
+    }
+
     /// Allocates memory that no queued work uses, so the CPU may write it at once. At the limit it
-    /// waits for the work on freed blocks.
-    #[inline]
-    pub fn allocate(&self, bytes: u64) -> Result<Block> {
-        self.allocate_with(bytes, |request| request)
+    /// waits for the work on freed buffers.
+    #[inline(always)]
+    pub fn allocate(&self, bytes: u64) -> Result<Address> {
+        match self.allocator.unless_inherited().and_then(|core| self.shelf.take(bytes, core)) {
+            Some(spare) => Ok(spare),
+            None => self.ask_core(Request::new(bytes, self.cpu)),
+        }
     }
 
     #[inline(always)]
-    pub(super) fn allocate_with(
-        &self,
-        bytes: u64,
-        options: impl FnOnce(Request) -> Request,
-    ) -> Result<Block> {
-        let request = options(Request::new(bytes, self.cpu));
-        match self.allocator.allocate_with(request.waiting(Wait::CachedOnly)) {
-            Ok(block) => Ok(block),
-            Err(_) => self.allocate_slowly(request),
+    pub(super) fn allocate_aligned(&self, bytes: u64, alignment: u64) -> Result<Address> {
+        if alignment == 1 {
+            return self.allocate(bytes);
         }
+        self.shelf.return_spares(self.core()?);
+        self.ask_core(Request::new(bytes, self.cpu).aligned(alignment))
+    }
+
+    #[inline(never)]
+    fn ask_core(&self, request: Request) -> Result<Address> {
+        let core = self.core()?;
+        let cached = core.allocate_with(request.waiting(Wait::CachedOnly));
+        Ok(self.shelf.admit(cached.or_else(|_| self.allocate_slowly(core, request))?))
     }
 
     /// Short of the limit nothing may wait, so no segment goes back either: the driver's free would
     /// wait for the device, and break a capture.
     #[cold]
-    fn allocate_slowly(&self, request: Request) -> Result<Block> {
-        self.allocator.require_own_process()?;
+    fn allocate_slowly(&self, core: &pagequilt::Allocator<Os>, request: Request) -> Result<Block> {
         loop {
-            self.sweep(None);
-            match self.allocator.allocate_with(request.waiting(Wait::NoHostWait)) {
+            self.uses.sweep(None, core);
+            match core.allocate_with(request.waiting(Wait::NoHostWait)) {
                 Err(Error::WouldBlock | Error::TableFull(_)) => {}
                 outcome => return outcome,
             }
-            match self.fences_of_freed_blocks().next() {
-                Some(oldest) => oldest.wait()?,
-                None => return self.allocator.allocate_with(request),
+            let oldest = self.fences_of_freed_blocks().next();
+            oldest.as_deref().map_or(Ok(()), Fence::wait)?;
+            // Other threads may have freed buffers meanwhile.
+            self.shelf.clear(core);
+            if oldest.is_none() {
+                self.uses.sweep(None, core);
+                return core.allocate_with(request);
             }
         }
     }
@@ -103,108 +127,85 @@ impl RawPinnedAllocator {
         self.uses.all().into_iter().filter_map(move |(at, fence)| is_freed(at).then_some(fence))
     }
 
-    fn sweep(&self, block: Option<Address>) {
-        for lease in self.uses.sweep(block) {
-            _ = self.allocator.end_lease(lease);
-        }
+    /// Frees a buffer, without waiting. It is reused once the work that was noted on it has ended.
+    /// In a forked child this does nothing.
+    #[inline(always)]
+    pub fn free(&self, buffer: Address) -> Result<()> {
+        self.allocator.unless_inherited().map_or(Ok(()), |core| self.shelf.free(buffer, core))
     }
 
-    /// Notes that the work queued on a stream so far may read or write the block. After its free,
-    /// the block is not reused until that work has ended. The stream is not touched again.
-    pub fn record_use(&self, block: &Block, owner: &Allocator, stream: StreamId) -> Result<()> {
-        let stream = self.uncaptured(owner, stream)?;
-        self.track(block, (owner.device(), stream), Access::Write, || Ok(()))
+    /// Notes that the work queued on a stream so far may read or write the buffer. After its free,
+    /// the buffer is not reused until that work has ended. The stream is not touched again.
+    pub fn record_use(&self, buffer: Address, owner: &Allocator, stream: StreamId) -> Result<()> {
+        let core = self.core()?;
+        let (block, stream) = (self.shelf.withdraw(buffer, core)?, uncaptured(owner, stream)?);
+        self.uses.track(core, &block, (owner.device(), stream), true, || Ok(()))
     }
 
-    /// Queues a copy of `bytes` from `offset` in the block to the device, and notes the use. It
-    /// comes after other streams' work that writes the block.
+    /// Queues a copy of `bytes` from `offset` in the buffer to the device, and notes the use. It
+    /// comes after other streams' work that writes the buffer.
     pub fn copy_to_device(
         &self,
-        (block, offset): (&Block, u64),
+        (buffer, offset): (Address, u64),
         to: Address,
         bytes: u64,
         (owner, stream): (&Allocator, StreamId),
     ) -> Result<()> {
-        self.copy(block, block.range(offset, bytes)?, to, Access::Read, (owner, stream))
+        self.copy((buffer, offset), to, bytes, Access::Read, (owner, stream))
     }
 
-    /// Queues a copy of `bytes` from the device to `offset` in the block, and notes the use. It
-    /// comes after other streams' work on the block.
+    /// Queues a copy of `bytes` from the device to `offset` in the buffer, and notes the use. It
+    /// comes after other streams' work on the buffer.
     pub fn copy_from_device(
         &self,
-        (block, offset): (&Block, u64),
+        (buffer, offset): (Address, u64),
         from: Address,
         bytes: u64,
         (owner, stream): (&Allocator, StreamId),
     ) -> Result<()> {
-        self.copy(block, block.range(offset, bytes)?, from, Access::Write, (owner, stream))
+        self.copy((buffer, offset), from, bytes, Access::Write, (owner, stream))
     }
 
     fn copy(
         &self,
-        block: &Block,
-        part: Span,
+        (buffer, offset): (Address, u64),
         on_device: Address,
+        bytes: u64,
         access: Access,
         (owner, stream): (&Allocator, StreamId),
     ) -> Result<()> {
-        let (stream, device) = (self.uncaptured(owner, stream)?, owner.device());
+        let core = self.core()?;
+        let block = self.shelf.withdraw(buffer, core)?;
+        let on_host = block.range(offset, bytes)?.address();
+        let (stream, device) = (uncaptured(owner, stream)?, owner.device());
         let transfer = device.transfer().ok_or(Error::Unsupported(Feature::Transfer))?;
         self.share_with(device)?;
-        for earlier in self.uses.conflicts(block.address(), access, Some((device, stream))) {
+        let writes = access == Access::Write;
+        for earlier in self.uses.conflicts(buffer, writes, Some((device, stream))) {
             earlier.precede(device, stream)?;
         }
-        let (from, to) = match access {
-            Access::Read => (part.address(), on_device),
-            Access::Write => (on_device, part.address()),
-        };
-        let queue = || Ok(transfer.copy(stream, from, to, part.size())?);
-        self.track(block, (device, stream), access, queue)
+        let (from, to) = if writes { (on_device, on_host) } else { (on_host, on_device) };
+        let queue = || Ok(transfer.copy(stream, from, to, bytes)?);
+        self.uses.track(core, &block, (device, stream), writes, queue)
     }
 
-    /// A graph would use the block at each replay, where no fence can follow it.
-    fn uncaptured(&self, owner: &Allocator, stream: StreamId) -> Result<StreamHandle> {
-        self.allocator.require_own_process()?;
-        let handle = owner.stream_handle(stream)?;
-        if owner.device().streams().is_capturing(handle)? {
-            return Err(Error::Capturing);
-        }
-        Ok(handle)
+    /// Waits until the work that was noted on the buffer has ended, and for no later work.
+    pub fn wait(&self, buffer: Address) -> Result<()> {
+        _ = self.shelf.withdraw(buffer, self.core()?)?;
+        self.wait_to(buffer, Access::Write)
     }
 
-    /// The lease comes first, so that no failure leaves queued work without one.
-    fn track(
-        &self,
-        block: &Block,
-        stream: (&Device, StreamHandle),
-        access: Access,
-        queue: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        if self.uses.count(block.address()) > MOST_UNSWEPT_USES {
-            self.sweep(Some(block.address()));
-        }
-        let lease = self.allocator.lease(block)?;
-        queue().inspect_err(|_| _ = self.allocator.end_lease(lease))?;
-        let (replaced, fenced) = self.uses.add((block.address(), lease), stream, access);
-        replaced.map_or(Ok(()), |lease| self.allocator.end_lease(lease)).and(Ok(fenced?))
-    }
-
-    /// Waits until the work that was noted on the block has ended, and for no later work.
-    pub fn wait(&self, block: &Block) -> Result<()> {
-        self.wait_to(block, Access::Write)
-    }
-
-    pub(super) fn wait_to(&self, block: &Block, access: Access) -> Result<()> {
-        self.allocator.require_own_process()?;
-        let fences = self.uses.conflicts(block.address(), access, None);
+    pub(super) fn wait_to(&self, buffer: Address, access: Access) -> Result<()> {
+        let core = self.core()?;
+        let fences = self.uses.conflicts(buffer, access == Access::Write, None);
         fences.iter().try_for_each(|fence| fence.wait())?;
         if !fences.is_empty() {
-            self.sweep(Some(block.address()));
+            self.uses.sweep(Some(buffer), core);
         }
         Ok(())
     }
 
-    /// Lets another GPU's work use all blocks, present and future. A copy from here does so itself.
+    /// Lets another GPU's work use all buffers, present and future. A copy from here does so itself.
     pub fn share_with(&self, peer: &Device) -> Result<()> {
         if discriminant(peer) != discriminant(&self.gpu) {
             return Err(Error::Unsupported(Feature::PeerAccess));
@@ -217,24 +218,33 @@ impl RawPinnedAllocator {
         // The driver judges the peer on a page, so there must be one.
         let pool = self.allocator.default_pool();
         if self.allocator.pool_stats(pool)?.reserved_bytes == 0 {
-            self.allocator.free(self.allocate(1)?)?;
+            self.free(self.allocate(1)?)?;
         }
         self.allocator.grant_peer_access(pool, peer.ordinal())
     }
 
-    /// Makes the freed blocks whose work has ended available, without waiting.
+    /// Makes the freed buffers whose work has ended available, without waiting.
     pub fn poll(&self) -> Result<()> {
-        self.allocator.require_own_process()?;
-        self.sweep(None);
-        self.allocator.poll()
+        let core = self.core()?;
+        self.uses.sweep(None, core);
+        core.poll()
     }
 
-    /// Waits for the work on freed blocks, and gives the system all idle memory. Returns how many
+    /// Waits for the work on freed buffers, and gives the system all idle memory. Returns how many
     /// bytes that was. Without host pages it may wait for the device, and breaks a graph capture.
     pub fn trim(&self) -> Result<u64> {
-        self.allocator.require_own_process()?;
+        let core = self.core()?;
         self.fences_of_freed_blocks().try_for_each(|fence| fence.wait())?;
-        self.sweep(None);
-        self.allocator.trim()
+        self.uses.sweep(None, core);
+        self.allocator().trim()
     }
+}
+
+/// A graph would use the buffer at each replay, where no fence can follow it.
+fn uncaptured(owner: &Allocator, stream: StreamId) -> Result<StreamHandle> {
+    let handle = owner.stream_handle(stream)?;
+    if owner.device().streams().is_capturing(handle)? {
+        return Err(Error::Capturing);
+    }
+    Ok(handle)
 }

@@ -5,14 +5,17 @@
 //! is recorded, so that a later fence is never replaced by an earlier one, but never during a wait.
 
 use crate::hal::{self, ErrorKind, FenceHandle, StreamHandle};
-use crate::owned::Access;
-use crate::{Address, Device};
+use crate::{Address, Block, Device, Result};
+use pagequilt::platform::Lock;
 use pagequilt::share::LeaseId;
-use parking_lot::Mutex;
+use pagequilt::{Allocator, Platform};
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+
+/// A block that more streams than this have used is swept, since no miss may ever come to do it.
+const MOST_UNSWEPT_USES: usize = 16;
 
 /// A block's address, and then the device and the handle of a stream.
 type Key = (u64, (u8, u64));
@@ -30,7 +33,7 @@ pub(super) struct Fence {
 
 impl Fence {
     pub(super) fn wait(&self) -> hal::Result<()> {
-        if !self.passed.load(Ordering::Acquire) {
+        if !self.was_waited_for() {
             let streams = self.device.streams();
             self.handle
                 .map_or_else(|| streams.synchronize_device(), |it| streams.wait_on_host(it))?;
@@ -45,6 +48,10 @@ impl Fence {
             Some(handle) => device.streams().wait_on_device(stream, handle),
             None => self.wait(),
         }
+    }
+
+    fn was_waited_for(&self) -> bool {
+        self.passed.load(Ordering::Acquire)
     }
 
     fn has_passed(&self) -> bool {
@@ -67,8 +74,14 @@ struct Use {
     writes: bool,
 }
 
-#[derive(Debug, Default)]
-pub(super) struct Uses(Mutex<Table>);
+/// The uses of one core's blocks. This is not a stable interface.
+pub struct Uses<P: Platform>(P::SlowLock<Table>);
+
+impl<P: Platform> Default for Uses<P> {
+    fn default() -> Self {
+        Self(Lock::new(Table::default()))
+    }
+}
 
 #[derive(Debug, Default)]
 struct Table {
@@ -82,49 +95,100 @@ fn keys_of(block: Option<Address>) -> RangeInclusive<Key> {
     (first, (0, 0))..=(last, (u8::MAX, u64::MAX))
 }
 
-impl Uses {
-    /// Takes the lease for the work that has just been queued, even if its fence fails. Gives back
-    /// the lease of the use that this replaces.
-    pub(super) fn add(
-        &self,
+/// How many of one stream's fences, oldest first, have passed. Each vouches for those before it, so
+/// a stream that has caught up costs one query.
+fn count_passed(fences: &[(&Key, &Fence)]) -> usize {
+    let known = fences.iter().rposition(|(_, it)| it.was_waited_for()).map_or(0, |at| at + 1);
+    match fences[known..].split_last() {
+        Some(((_, latest), earlier)) if !latest.has_passed() => {
+            known + earlier.partition_point(|(_, it)| it.has_passed())
+        }
+        _ => fences.len(),
+    }
+}
+
+impl Table {
+    /// Takes the lease even if the fence fails. Gives back the use that this replaces.
+    fn add(
+        &mut self,
         (block, lease): (Address, LeaseId),
         (device, stream): (&Device, StreamHandle),
-        access: Access,
-    ) -> (Option<LeaseId>, hal::Result<()>) {
+        writes: bool,
+    ) -> (Option<Use>, hal::Result<()>) {
         let key = (block.0, (device.ordinal(), stream.0));
-        let mut table = self.0.lock();
         let recorded = device.streams().record_fence(stream);
-        table.last_serial += 1;
-        let (handle, serial, passed) = (recorded.ok(), table.last_serial, AtomicBool::new(false));
+        self.last_serial += 1;
+        let (handle, serial, passed) = (recorded.ok(), self.last_serial, AtomicBool::new(false));
         let fence = Arc::new(Fence { device: device.clone(), handle, serial, passed });
-        let writes = access == Access::Write || table.uses.get(&key).is_some_and(|old| old.writes);
-        let replaced = table.uses.insert(key, Use { fence, lease, writes });
-        drop(table);
-        (replaced.map(|old| old.lease), recorded.map(drop))
+        let writes = writes || self.uses.get(&key).is_some_and(|old| old.writes);
+        (self.uses.insert(key, Use { fence, lease, writes }), recorded.map(drop))
     }
 
-    pub(super) fn count(&self, block: Address) -> usize {
-        self.0.lock().uses.range(keys_of(Some(block))).count()
+    fn remove_finished(&mut self, block: Option<Address>) -> Vec<Use> {
+        let uses = self.uses.range(keys_of(block));
+        let mut fences: Vec<_> = uses.map(|(key, it)| (key, &*it.fence)).collect();
+        fences.sort_unstable_by_key(|((_, stream), fence)| (*stream, fence.serial));
+        let streams = fences.chunk_by(|(left, _), (right, _)| left.1 == right.1);
+        let finished = streams.flat_map(|fences| &fences[..count_passed(fences)]);
+        let keys: Vec<Key> = finished.map(|(key, _)| **key).collect();
+        keys.iter().filter_map(|key| self.uses.remove(key)).collect()
+    }
+}
+
+// Uses are dropped with the lock free: a fence may be its device's last holder, and closing a device
+// waits for it.
+impl<P: Platform> Uses<P> {
+    /// Queues work on a block, and notes it. The lease comes first, so that no failure leaves queued
+    /// work without one.
+    pub fn track(
+        &self,
+        core: &Allocator<P>,
+        block: &Block,
+        stream: (&Device, StreamHandle),
+        writes: bool,
+        queue: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let (at, lease) = (block.address(), core.lease(block)?);
+        queue().inspect_err(|_| _ = core.end_lease(lease))?;
+        let ((replaced, fenced), count) = self.0.with(|table| {
+            (table.add((at, lease), stream, writes), table.uses.range(keys_of(Some(at))).count())
+        });
+        if count > MOST_UNSWEPT_USES {
+            self.sweep(Some(at), core);
+        }
+        replaced.map_or(Ok(()), |old| core.end_lease(old.lease)).and(Ok(fenced?))
+    }
+
+    /// Ends the finished uses of one block, or of all. Never waits.
+    pub fn sweep(&self, block: Option<Address>, core: &Allocator<P>) {
+        let finished = self.0.with(|table| {
+            let finished = table.remove_finished(block);
+            // Under the lock, so that whoever finds a use gone finds its block available.
+            finished.iter().for_each(|it| _ = core.end_lease(it.lease));
+            finished
+        });
+        drop(finished);
     }
 
     /// The fences that an access to a block must come after, if it is by this stream or the CPU.
     pub(super) fn conflicts(
         &self,
         block: Address,
-        access: Access,
+        writes: bool,
         by: Option<(&Device, StreamHandle)>,
     ) -> Vec<Arc<Fence>> {
         let by = by.map(|(device, stream)| (device.ordinal(), stream.0));
-        let table = self.0.lock();
-        let others = table.uses.range(keys_of(Some(block))).filter(|(key, _)| Some(key.1) != by);
-        let conflicting = others.filter(|(_, it)| it.writes || access == Access::Write);
-        conflicting.map(|(_, it)| it.fence.clone()).collect()
+        self.0.with(|table| {
+            let others =
+                table.uses.range(keys_of(Some(block))).filter(|(key, _)| Some(key.1) != by);
+            others.filter(|(_, it)| it.writes || writes).map(|(_, it)| it.fence.clone()).collect()
+        })
     }
 
     /// Every fence and its block, oldest first.
     pub(super) fn all(&self) -> Vec<(Address, Arc<Fence>)> {
         let of_use = |(key, it): (&Key, &Use)| (Address(key.0), it.fence.clone());
-        let mut all: Vec<_> = self.0.lock().uses.iter().map(of_use).collect();
+        let mut all: Vec<_> = self.0.with(|table| table.uses.iter().map(of_use).collect());
         all.sort_by_key(|(_, fence)| fence.serial);
         all
     }
@@ -135,28 +199,5 @@ impl Uses {
             Err(error) if error.kind() == ErrorKind::DeviceLost => Ok(()),
             waited => waited,
         })
-    }
-
-    /// Removes the finished uses of one block, or of all, and gives their leases. Never waits.
-    pub(super) fn sweep(&self, block: Option<Address>) -> Vec<LeaseId> {
-        // For each stream, the earliest fence that has not passed: later ones need no query.
-        let mut unfinished = BTreeMap::new();
-        let mut has_ended = |stream, fence: &Fence| {
-            let earliest = unfinished.entry(stream).or_insert(u64::MAX);
-            let ended = fence.passed.load(Ordering::Acquire)
-                || fence.serial < *earliest && fence.has_passed();
-            if !ended && fence.handle.is_some() {
-                *earliest = fence.serial.min(*earliest);
-            }
-            ended
-        };
-        let mut table = self.0.lock();
-        let ended =
-            table.uses.range(keys_of(block)).filter(|(key, it)| has_ended(key.1, &it.fence));
-        let keys: Vec<Key> = ended.map(|(&key, _)| key).collect();
-        let removed: Vec<Use> = keys.iter().filter_map(|key| table.uses.remove(key)).collect();
-        // A fence may be its device's last holder, and closing a device waits for it.
-        drop(table);
-        removed.into_iter().map(|it| it.lease).collect()
     }
 }

@@ -3,6 +3,7 @@
 use crate::{alone, open};
 use pagequilt_runtime::inspect::BlockInfo;
 use pagequilt_runtime::mock::{MockDevice, Profile};
+use pagequilt_runtime::pinned::PinnedAllocator;
 use pagequilt_runtime::share::{Exporter, Importer};
 use pagequilt_runtime::{Allocator, MIB};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -108,5 +109,24 @@ fn a_child_that_drops_its_exporter_and_imports_leaves_the_parents_working() {
         exporter.wait_until_idle(Duration::from_secs(60)).unwrap();
         here.synchronize().unwrap();
         assert_eq!(here.stats().pending_bytes, 0);
+    });
+}
+
+#[test]
+fn a_child_gets_no_pinned_buffer_and_drops_those_it_inherits() {
+    alone(&[], || {
+        let (allocator, _, mock) = open("");
+        let pinned = PinnedAllocator::new(allocator.device(), Default::default()).unwrap();
+        let [live, spare] = [(); 2].map(|()| pinned.alloc::<u8>(100).unwrap());
+        drop(spare);
+        let calls = mock.total_calls();
+        let ((pinned, _live), passed) = in_child((pinned, live), |(pinned, live)| {
+            assert!(pinned.alloc::<u8>(100).unwrap_err().to_string().contains("fork"));
+            assert!(live.as_slice().unwrap_err().to_string().contains("fork"));
+            drop((live, pinned));
+            assert_eq!(mock.total_calls(), calls);
+        });
+        assert!(passed);
+        assert_eq!(pinned.stats().allocation.all.current, 1);
     });
 }
