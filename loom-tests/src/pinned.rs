@@ -10,16 +10,17 @@ use pagequilt_runtime::pinned::{Shelf, Uses};
 use std::sync::Arc;
 
 fn allocate(shelf: &Shelf<Loom>, world: &World, bytes: u64) -> Result<Address> {
-    match shelf.take(bytes, world) {
-        Some(spare) => Ok(spare),
-        None => Ok(shelf.admit(world.allocate(bytes, world.a)?)),
+    if let Some(spare) = shelf.take(bytes) {
+        return Ok(spare);
     }
+    shelf.return_spares(world);
+    Ok(shelf.admit(world.allocate(bytes, world.a)?))
 }
 
 fn shelf_with_a_spare(world: &World) -> (Arc<Shelf<Loom>>, Address) {
     let shelf = Shelf::default();
     let spare = allocate(&shelf, world, PAGE).unwrap();
-    shelf.free(spare, world).unwrap();
+    assert!(shelf.keep(spare));
     (Arc::new(shelf), spare)
 }
 
@@ -56,7 +57,11 @@ fn one_spare_serves_one_request_and_every_request_counts() {
 }
 
 fn read_on(uses: &Uses<Loom>, world: &World, block: &Block, stream: StreamId) {
-    let (device, queue) = (Device::Mock(world.device().clone()), || Ok(world.read(block, stream)));
+    let device = Device::Mock(world.device().clone());
+    let queue = || {
+        world.read(block, stream);
+        Ok(())
+    };
     uses.track(world, block, (&device, world.raw(stream)), false, queue).unwrap();
 }
 

@@ -2,7 +2,6 @@
 
 use crate::arguments::{self, Versioned, pointer, read_versioned, required, unknown};
 use crate::handles::{pagequilt_allocator, pagequilt_lease, pagequilt_pool, pagequilt_stream};
-use crate::pinned::free_pinned;
 use crate::registry::{Memory, ending, with};
 use crate::status::{Outcome, pagequilt_status};
 use pagequilt_runtime::{Request, Tag, Wait};
@@ -127,7 +126,7 @@ pub extern "C" fn pagequilt_free(
 ) -> pagequilt_status {
     ending(allocator, |instance| match &instance.memory {
         Memory::Device(allocator) => Ok(allocator.free_address(arguments::address(address))?),
-        Memory::Pinned(pinned) => free_pinned(pinned, address),
+        Memory::Pinned(pinned) => Ok(pinned.free(arguments::address(address))?),
     })
 }
 

@@ -20,12 +20,6 @@ fn with_pinned(
     })
 }
 
-/// Apart, so that the device's free stays small.
-#[inline(never)]
-pub(crate) fn free_pinned(pinned: &RawPinnedAllocator, buffer: *const c_void) -> Outcome {
-    Ok(pinned.free(arguments::address(buffer))?)
-}
-
 /// Runs `body` on an allocator that has a real device.
 fn on_device<T>(
     handle: pagequilt_allocator,

@@ -133,11 +133,7 @@ impl Allocator {
         self.0.free_on(block, stream)
     }
 
-    #[inline(always)]
-    pub(crate) fn unless_inherited(&self) -> Option<&pagequilt::Allocator<Os>> {
-        (!self.is_inherited()).then_some(&self.0)
-    }
-
+    #[inline]
     pub(crate) fn require_own_process(&self) -> Result<()> {
         Ok(self.0.platform().birthplace.require_here()?)
     }

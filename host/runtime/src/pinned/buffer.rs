@@ -46,8 +46,10 @@ fn name_of(stream: &Stream) -> (&Allocator, StreamId) {
 impl<T: Pod> PinnedBuffer<T> {
     #[inline]
     pub(super) fn new(home: &Arc<RawPinnedAllocator>, len: usize) -> Result<Self> {
-        let alignment = if align_of::<T>() > SMALLEST_QUANTUM { align_of::<T>() as u64 } else { 1 };
-        let address = home.allocate_aligned(bytes_of::<T>(len), alignment)?;
+        let address = match align_of::<T>() {
+            ..=SMALLEST_QUANTUM => home.allocate(bytes_of::<T>(len))?,
+            alignment => home.ask_core(bytes_of::<T>(len), alignment as u64)?,
+        };
         Ok(Self { address, len, home: home.clone(), values: PhantomData })
     }
 

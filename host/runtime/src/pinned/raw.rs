@@ -62,7 +62,7 @@ impl RawPinnedAllocator {
     /// The allocator underneath, which has the limit and the statistics. Ask for it anew each time,
     /// since that brings it up to date. Dropping it waits for the work that was recorded here.
     pub fn allocator(&self) -> &Arc<Allocator> {
-        if let Some(core) = self.allocator.unless_inherited() {
+        if let Ok(core) = self.core() {
             self.shelf.clear(core);
         }
         &self.allocator
@@ -79,26 +79,22 @@ impl RawPinnedAllocator {
     /// waits for the work on freed buffers.
     #[inline(always)]
     pub fn allocate(&self, bytes: u64) -> Result<Address> {
-        match self.allocator.unless_inherited().and_then(|core| self.shelf.take(bytes, core)) {
-            Some(spare) => Ok(spare),
-            None => self.ask_core(Request::new(bytes, self.cpu)),
-        }
+        self.spare(bytes).map_or_else(|| self.ask_core(bytes, 1), Ok)
     }
 
     #[inline(always)]
-    pub(super) fn allocate_aligned(&self, bytes: u64, alignment: u64) -> Result<Address> {
-        if alignment == 1 {
-            return self.allocate(bytes);
-        }
-        self.shelf.return_spares(self.core()?);
-        self.ask_core(Request::new(bytes, self.cpu).aligned(alignment))
+    fn spare(&self, bytes: u64) -> Option<Address> {
+        if self.allocator.is_inherited() { None } else { self.shelf.take(bytes) }
     }
 
     #[inline(never)]
-    fn ask_core(&self, request: Request) -> Result<Address> {
-        let core = self.core()?;
-        let cached = core.allocate_with(request.waiting(Wait::CachedOnly));
-        Ok(self.shelf.admit(cached.or_else(|_| self.allocate_slowly(core, request))?))
+    pub(super) fn ask_core(&self, bytes: u64, alignment: u64) -> Result<Address> {
+        let (core, request) = (self.core()?, Request::new(bytes, self.cpu).aligned(alignment));
+        self.shelf.return_spares(core);
+        match core.allocate_with(request.waiting(Wait::CachedOnly)) {
+            Ok(block) => Ok(self.shelf.admit(block)),
+            Err(_) => Ok(self.shelf.admit(self.allocate_slowly(core, request)?)),
+        }
     }
 
     /// Short of the limit nothing may wait, so no segment goes back either: the driver's free would
@@ -131,7 +127,18 @@ impl RawPinnedAllocator {
     /// In a forked child this does nothing.
     #[inline(always)]
     pub fn free(&self, buffer: Address) -> Result<()> {
-        self.allocator.unless_inherited().map_or(Ok(()), |core| self.shelf.free(buffer, core))
+        if self.allocator.is_inherited() || self.shelf.keep(buffer) {
+            return Ok(());
+        }
+        self.free_in_core(buffer)
+    }
+
+    #[inline(never)]
+    fn free_in_core(&self, buffer: Address) -> Result<()> {
+        let core = self.core()?;
+        // If it is a spare, the core will then see that it is free already.
+        self.shelf.return_spares(core);
+        core.free_address(buffer)
     }
 
     /// Notes that the work queued on a stream so far may read or write the buffer. After its free,

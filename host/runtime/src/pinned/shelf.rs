@@ -5,6 +5,7 @@
 //! the shelf's lock: a request that finds the shelf empty then finds them in the core.
 
 use crate::{Address, Block, Result};
+use bytemuck::Zeroable;
 use pagequilt::platform::Lock;
 use pagequilt::{Allocator, Platform};
 
@@ -14,7 +15,7 @@ const BUCKETS: usize = 128;
 const WAYS: usize = 8;
 const NONE: u16 = u16::MAX;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Zeroable)]
 struct Entry {
     /// 0 if the entry is unused.
     address: u64,
@@ -28,7 +29,7 @@ struct Entry {
 
 struct Table {
     /// Live buffers and spares, by address.
-    entries: Box<[Entry]>,
+    entries: Box<[Entry; BUCKETS * WAYS]>,
     /// The latest spare in each bucket of sizes.
     spares: [u16; BUCKETS],
     /// The buckets that may have an entry, and those that may have a spare.
@@ -91,7 +92,7 @@ impl Table {
         entry
     }
 
-    #[inline(never)]
+    #[inline]
     fn return_spares<P: Platform>(&mut self, core: &Allocator<P>) {
         for bucket in take_bits(&mut self.stocked) {
             let mut at = std::mem::replace(&mut self.spares[bucket], NONE);
@@ -110,25 +111,20 @@ pub struct Shelf<P: Platform>(P::FastLock<Table>);
 
 impl<P: Platform> Default for Shelf<P> {
     fn default() -> Self {
-        let entries = vec![Entry::default(); BUCKETS * WAYS].into();
+        let entries = bytemuck::zeroed_box();
         Self(Lock::new(Table { entries, spares: [NONE; BUCKETS], occupied: 0, stocked: 0 }))
     }
 }
 
 impl<P: Platform> Shelf<P> {
-    /// A spare of this size. If there is none, the core has all that is free.
+    /// A spare of this size.
     #[inline(always)]
-    pub fn take(&self, size: u64, core: &Allocator<P>) -> Option<Address> {
-        self.0.with(|table| {
-            let spare = table.take(size);
-            if spare.is_none() && table.stocked != 0 {
-                table.return_spares(core);
-            }
-            spare
-        })
+    pub fn take(&self, size: u64) -> Option<Address> {
+        self.0.with(|table| table.take(size))
     }
 
-    /// Gives the core all that is free.
+    /// Gives the core all that is free. This comes before each request to it.
+    #[inline]
     pub fn return_spares(&self, core: &Allocator<P>) {
         self.0.with(|table| table.return_spares(core));
     }
@@ -139,8 +135,7 @@ impl<P: Platform> Shelf<P> {
         let (address, size) = (block.address().0, block.size());
         let bucket = bucket_of(address);
         self.0.with(|table| {
-            // A buffer that was freed behind the shelf's back has left its entry.
-            if let Some(at) = table.find(bucket, address).or_else(|| table.find(bucket, 0)) {
+            if let Some(at) = table.find(bucket, 0) {
                 table.entries[at] = Entry { address, size, ..Entry::default() };
                 table.occupied |= 1 << bucket;
             }
@@ -148,20 +143,15 @@ impl<P: Platform> Shelf<P> {
         block.address()
     }
 
-    /// Keeps a live buffer as a spare, or else has the core free it or say what is wrong.
+    /// Keeps a live buffer as a spare. If it returns false, the core must free the buffer, or say what
+    /// is wrong with it.
     #[inline(always)]
-    pub fn free(&self, buffer: Address, core: &Allocator<P>) -> Result<()> {
-        let is_kept = self.0.with(|table| {
-            let Some(at) = table.entry_of(buffer) else { return false };
-            let is_live = !table.entries[at].is_spare;
-            if is_live {
-                table.put(at)
-            } else {
-                table.return_spares(core)
-            }
-            is_live
-        });
-        if is_kept { Ok(()) } else { core.free_address(buffer) }
+    #[must_use]
+    pub fn keep(&self, buffer: Address) -> bool {
+        self.0.with(|table| {
+            let live = table.entry_of(buffer).filter(|&at| !table.entries[at].is_spare);
+            live.map(|at| table.put(at)).is_some()
+        })
     }
 
     /// The core's block for a live buffer, which will then be the core's to free.
