@@ -175,7 +175,7 @@ pub(crate) const MOST_FRUITLESS_HOOK_CALLS: u32 = 1024;
 /// Set-access can go on refusing however little is created, so a miss stops after this many.
 pub(crate) const MOST_REFUSALS: u8 = 3;
 
-// Pausing, and guard mode.
+// Spilling.
 
 /// Creating a host page takes five times as long as mapping it, so idle ones stay this long after a
 /// spill.
@@ -184,6 +184,13 @@ pub(crate) const HOST_PAGES_KEPT: core::time::Duration = core::time::Duration::f
 /// Idle host pages of one size make way for another only past this multiple of the most that was
 /// spilled at once.
 pub(crate) const HOST_BOUND: f64 = 1.25;
+
+/// After a spill, a block starts a new run of live ones only where this many pages stay free behind
+/// it, and the next number of a list's blocks are tried. With 8 or 128, llama_varlen strands more.
+pub(crate) const LONG_RUN_IN_PAGES: u64 = 32;
+pub(crate) const PACKED_FITS_TRIED: usize = 256;
+
+// Pausing, and guard mode.
 
 /// The limit may be in the way of one try to resume, and a full device of the next.
 pub(crate) const REFILLS: u32 = 3;

@@ -1,7 +1,7 @@
 //! Requests that the hit cannot serve as they are, and the careful search of the free lists.
 
 use super::settings::Fit;
-use super::{BlockIx, Heap, Kind, ListIx, PoolIx, StreamIx, View, ZoneIx, ZoneKey, lists};
+use super::{BlockIx, Heap, Kind, ListIx, PoolIx, StreamIx, View, Window, ZoneIx, ZoneKey, lists};
 use crate::Result;
 use crate::platform::Storage;
 use crate::tuning::FITS_TRIED;
@@ -64,8 +64,19 @@ impl Need {
 
 /// Claims a free block for any request: aligned, in any pool, under any rule for splitting.
 pub(crate) fn claim_cached<S: Storage>(heap: &mut Heap<S>, need: &Need) -> Result<Option<BlockIx>> {
+    claim_preferring(heap, need, None)
+}
+
+/// The same, but from the policy's choice of block if that can serve it.
+pub(crate) fn claim_preferring<S: Storage>(
+    heap: &mut Heap<S>,
+    need: &Need,
+    choice: Option<BlockIx>,
+) -> Result<Option<BlockIx>> {
     let view = heap.view();
-    let found = need.sources(view).into_iter().find_map(|list| suitable(view, list, need));
+    let found = (choice.filter(|&block| Window::is_free_for(view, block, need)))
+        .and_then(|block| Some((block, part_for(view, block, need)?)))
+        .or_else(|| need.sources(view).into_iter().find_map(|list| suitable(view, list, need)));
     let Some((block, part)) = found else { return Ok(None) };
     let cuts =
         u64::from(part.start > view[block].address()) + u64::from(part.end < view[block].end());

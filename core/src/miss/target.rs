@@ -92,7 +92,8 @@ impl Target<'_> {
         if need.size > heap.view().room_under_lowered_limit() {
             return Ok(None);
         }
-        let found = match need::claim_cached(heap, need)? {
+        let packed = policy::packed_block(heap.view(), need);
+        let found = match need::claim_preferring(heap, need, packed)? {
             Some(block) => Some((block, *need)),
             None if search == Search::EveryZone && !matches!(self, Self::Staging(_)) => {
                 need::claim_from_other_zones(heap, need)?

@@ -6,6 +6,7 @@
 
 mod budget;
 mod contention;
+mod packing;
 mod placement;
 mod reclaim;
 mod repeats;
@@ -17,6 +18,7 @@ mod zones;
 pub use crate::heap::claim::{Donors, Origin};
 pub use crate::heap::{BlockIx, Handover, ListIx, Need, PoolIx, RegionIx, StreamIx};
 pub use crate::heap::{View, Window, ZoneIx, ZoneKey};
+pub(crate) use packing::packed_block;
 pub use placement::Goal;
 pub use reclaim::{Amount, IdlePages, Scope};
 pub(crate) use reclaim::{idle_region, idle_segment};
