@@ -43,6 +43,7 @@ impl<P: Platform> Allocator<P> {
     /// ```
     #[inline(never)]
     pub fn pause(&self, pool: PoolId, contents: Contents) -> Result<()> {
+        self.take_back_spilled(pool)?;
         self.change(pool, |pool, was| {
             if was == Phase::Active {
                 self.synchronize_device(StreamIx::NIL)?;

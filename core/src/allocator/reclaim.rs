@@ -118,7 +118,11 @@ impl<P: Platform> Allocator<P> {
     /// ```
     #[inline(never)]
     pub fn reconfigure(&self, settings: &str) -> Result<()> {
-        self.locked(|heap| heap.reconfigure(settings))
+        self.locked(|heap| heap.reconfigure(settings))?;
+        if self.unmerged(|heap| heap.stats().host_reserved() > heap.settings().config().spill) {
+            self.release_idle_host_pages();
+        }
+        Ok(())
     }
 
     /// Sets how much [`trim`](Self::trim) leaves reserved.

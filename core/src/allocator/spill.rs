@@ -3,12 +3,12 @@
 use super::Allocator;
 use crate::backing::spill::{self, Served};
 use crate::hal::Device;
-use crate::heap::{BlockIx, Handover, StreamIx};
+use crate::heap::{self, BlockIx, Handover, StreamIx};
 use crate::miss::{Miss, Shortage, Staging, Step, Target};
 use crate::pages::unspill::{self, Cursor, SpilledPage};
 use crate::platform::Platform;
 use crate::policy::Amount;
-use crate::{Address, Block, Error, Feature, Result, Wait, upkeep};
+use crate::{Address, Block, Error, Feature, PoolId, Result, Wait, upkeep};
 use core::cell::Cell;
 
 /// A scope in which [nothing spills](Allocator::forbid_spill), which ends when it is dropped.
@@ -134,7 +134,16 @@ impl<P: Platform> Allocator<P> {
         if self.unmerged(|heap| heap.settings().config().spill == 0) {
             return Ok(None);
         }
-        Ok(match self.slow(|slow| miss.spill(slow))? {
+        // Idle pages can move to the block only once those over a lowered limit have gone.
+        let _ = self.return_excess();
+        let outcome = self.slow(|slow| miss.spill(slow));
+        // Only a spill starts the clock by which idle pages go, so a first try leaves none.
+        if !matches!(outcome, Ok(Some(Served::Spilled(_))))
+            && !self.unmerged(|heap| heap::spill::watches_clock(heap.view()))
+        {
+            let _ = self.slow(spill::release_unused);
+        }
+        Ok(match outcome? {
             Some(Served::Spilled(block)) => {
                 let now = self.platform.now();
                 if self.unmerged(|heap| heap.spill_mut().note(now)) {
@@ -147,15 +156,34 @@ impl<P: Platform> Allocator<P> {
         })
     }
 
-    /// Gives idle host pages back if nothing has spilled for long. What fails waits for next time.
+    /// Takes apart the spilled blocks that a pool has freed, which a pause would save and a resume
+    /// would need pages for.
+    pub(super) fn take_back_spilled(&self, pool: PoolId) -> Result<()> {
+        let may_have_some = self.heap(|heap| {
+            let pool = &heap[heap.usable().and(heap.pools().find(pool))?];
+            Ok::<_, Error>(pool.spilled() > 0 && !pool.is_paused())
+        });
+        if may_have_some == Ok(true) {
+            self.synchronize_device(StreamIx::NIL)?;
+            self.slow(|slow| upkeep::catch_up(slow, StreamIx::NIL, Handover::Full))?;
+        }
+        Ok(())
+    }
+
+    /// Gives idle host pages back if nothing has spilled for long.
     #[cold]
     pub(super) fn release_long_idle_host_pages(&self) {
         let Some(now) = self.platform.now() else { return };
         if self.unmerged(|heap| heap.spill_mut().take_turn_to_release(now)) {
-            let _ = self.slow(|slow| {
-                upkeep::take_in(slow, StreamIx::NIL, Handover::Ownerless)?;
-                spill::release_unused(slow)
-            });
+            self.release_idle_host_pages();
         }
+    }
+
+    /// What fails waits for next time.
+    pub(super) fn release_idle_host_pages(&self) {
+        let _ = self.slow(|slow| {
+            upkeep::take_in(slow, StreamIx::NIL, Handover::Ownerless)?;
+            spill::release_unused(slow)
+        });
     }
 }

@@ -98,7 +98,7 @@ impl StatsReport {
         let stats = Stats {
             cached_bytes: padding + view.idle_in_driver_pool(),
             stranded_bytes: padding,
-            quarantined_bytes: own.saturating_sub(totals.backed_on_device),
+            quarantined_bytes: own.saturating_sub(totals.backed_on_device) + view.spill().stuck(),
             paused_bytes: totals.paused,
             limit: heap.settings.limit(),
             max_split_size: heap.settings.config().max_split_size,

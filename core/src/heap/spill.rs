@@ -18,7 +18,7 @@ use crate::{Address, Block, Error, Request, Result};
 use core::ops::Range;
 use core::time::Duration;
 
-/// Slots to cut a range out of the host list, or off a block's two ends.
+/// Slots to cut a range out of the host list.
 const CUT_SLOTS: u64 = 2;
 
 #[derive(Debug, Default)]
@@ -30,6 +30,8 @@ pub(crate) struct Spill {
     release_at: Option<Duration>,
     /// Pages are being brought back. Meanwhile no host page changes hands, and claims may be open.
     unspilling: bool,
+    /// The bytes that a failed unspill has left claimed.
+    stuck: u64,
 }
 
 impl Spill {
@@ -44,6 +46,14 @@ impl Spill {
 
     pub(crate) fn is_unspilling(&self) -> bool {
         self.unspilling
+    }
+
+    pub(crate) fn stuck(&self) -> u64 {
+        self.stuck
+    }
+
+    pub(crate) fn set_stuck(&mut self, bytes: u64) {
+        self.stuck = bytes;
     }
 
     /// Notes a spill at `now`, and returns whether it was the first.
@@ -110,6 +120,16 @@ pub(crate) fn watches_clock<S: Storage>(view: View<'_, S>) -> bool {
     view.stats().host_reserved() > 0 && view.spill().release_at.is_some()
 }
 
+/// No less than the spilled bytes that are in no live block: free ends, and blocks that are freed
+/// but not yet taken apart. O(free ends), if anything is spilled.
+#[cold]
+pub(super) fn not_live<S: Storage>(view: View<'_, S>) -> u64 {
+    let spilled = view.stats().spilled();
+    let zones = view.pools().zones().take_while(|_| spilled > 0);
+    let ends = zones.flat_map(|zone| view.arena().smallest_first(view[zone].host_list(), 0));
+    spilled.min(view.stats().pending_bytes() + ends.map(|end| view[end].size()).sum::<u64>())
+}
+
 /// The need, allowed to use its zone's host list.
 pub(crate) fn open<S: Storage>(heap: &mut Heap<S>, need: &Need) -> Result<Need> {
     let zone = heap[need.zone];
@@ -171,10 +191,10 @@ pub(crate) fn take_back<S: Storage>(
     on_host: impl Fn(u64, u64) -> bool,
 ) -> bool {
     let (view, region) = (heap.view(), heap[heap[block].region()]);
-    // A pause has given each of the pool's pages a place in its buffer.
-    let is_pinned_down = heap.spill.unspilling || view[view.pool_of(block)].is_paused();
-    if is_pinned_down || !view.is_finished(block) || view.arena().require_slots(CUT_SLOTS).is_err()
-    {
+    // A pause has given each of the pool's pages a place in its buffer, for a resume.
+    let pool = &view[view.pool_of(block)];
+    let is_pinned_down = heap.spill.unspilling || (pool.is_paused() && !pool.is_released());
+    if is_pinned_down || !view.is_finished(block) || lacks_slot_to_cut(view, block, &on_host) {
         return false;
     }
     let (zone, page_size) = (heap[region.zone()], region.page_size());
@@ -188,7 +208,6 @@ pub(crate) fn take_back<S: Storage>(
         while page < range.end && on_host(page, page_size) == is_host {
             page += page_size;
         }
-        // A cut inside the block borders on a whole host page, which has slots in reserve.
         rest =
             if page < range.end { heap.arena.split(run, page - range.start) } else { BlockIx::NIL };
         match is_host {
@@ -197,6 +216,22 @@ pub(crate) fn take_back<S: Storage>(
         }
     }
     true
+}
+
+/// Cutting a block's host pages from its device pages takes a slot. The first host page has one in
+/// reserve, and so it takes none of the open ones unless another block keeps that page.
+fn lacks_slot_to_cut<S: Storage>(
+    view: View<'_, S>,
+    block: BlockIx,
+    on_host: impl Fn(u64, u64) -> bool,
+) -> bool {
+    let (slot, region) = (&view[block], &view[view[block].region()]);
+    let (last, page_size) = (region.page_floor(slot.end()), region.page_size());
+    view.arena().open_slots() == 0
+        && (slot.address() + 1..slot.end()).contains(&last)
+        && !on_host(last - page_size, page_size)
+        && on_host(last, page_size)
+        && view[slot.after()].state() != State::Free
 }
 
 /// Puts a claimed run on the host list, but for the whole pages that it leaves unused.

@@ -94,7 +94,10 @@ impl<'a, S: Storage> View<'a, S> {
     /// How many more bytes may be live under a limit that was lowered, even if they are cached.
     pub(crate) fn room_under_lowered_limit(self) -> u64 {
         match self.heap.over_limit {
-            true => self.settings().limit().saturating_sub(self.live_on_device()),
+            true => self
+                .settings()
+                .limit()
+                .saturating_sub(self.live_on_device() + super::spill::not_live(self)),
             false => u64::MAX,
         }
     }

@@ -108,10 +108,16 @@ fn finish_swap<P: Platform>(slow: &mut SlowPath<'_, P>) -> Result<()> {
 
 /// Undoes [`begin`], unless a swap or a copy is unfinished.
 pub(crate) fn end<P: Platform>(slow: &mut SlowPath<'_, P>) {
-    if !is_unfinished(slow) {
-        let pages = &slow.state.pages;
-        slow.heap(|heap| spill::end_unspill(heap, |at, bytes| pages.is_on_host(at, bytes)));
-    }
+    let (pages, has_ended) = (&slow.state.pages, !is_unfinished(slow));
+    let ends = slow.state.swap.map_or(BlockIx::NIL, |swap| swap.ends);
+    slow.heap(|heap| {
+        let claimed = heap.arena().chain(ends).chain(slow.state.unfinished_copy);
+        let stuck = claimed.map(|block| heap[block].size()).sum();
+        heap.spill_mut().set_stuck(stuck);
+        if has_ended {
+            spill::end_unspill(heap, |at, bytes| pages.is_on_host(at, bytes));
+        }
+    });
 }
 
 fn is_unfinished<P: Platform>(slow: &SlowPath<'_, P>) -> bool {

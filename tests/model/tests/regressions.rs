@@ -327,3 +327,18 @@ fn random_programs_that_found_a_fault() {
         assert_eq!(program.run(), program.ops.len());
     }
 }
+
+#[test]
+fn random_programs_that_found_a_fault_in_spilling() {
+    let seeds = [
+        (6_000_605, Faults::On),  // The page of a copy that failed is counted.
+        (6_004_428, Faults::On),  // Idle pages serve a spill under a limit that was lowered.
+        (6_008_419, Faults::Off), // A freed block's host pages make no room under such a limit.
+        (6_013_924, Faults::On),  // A pool that is released while paused gives up its host pages.
+        (6_074_495, Faults::Off), // Spilled blocks go back though the table of blocks is full.
+    ];
+    for (seed, faults) in seeds {
+        let program = Program::spilling_from_seed(seed, faults);
+        assert_eq!(program.run(), program.ops.len(), "seed {seed}");
+    }
+}

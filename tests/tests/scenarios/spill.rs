@@ -81,7 +81,8 @@ fn the_hook_comes_first_and_only_the_first_spill_warns() {
 fn small_blocks_share_a_host_page() {
     let (rig, stream) = rig_with("");
     let full = rig.take(LIMIT, stream);
-    let crumbs = rig.take_many(100, 4 * KIB, stream);
+    let mut crumbs = rig.take_many(100, 4 * KIB, stream);
+    crumbs.extend([0, 1].map(|bytes| rig.take(bytes, stream)));
     assert_eq!(on_host(&rig), [2 * MIB; 2]);
     rig.give_all(crumbs);
     rig.settle();
@@ -121,6 +122,30 @@ fn long_idle_host_pages_go_back_even_if_every_request_is_cached() {
         rig.churn(2 * PAGE, stream);
         assert_eq!(on_host(&rig), [0, kept], "after {seconds} s");
     }
+}
+
+#[test]
+fn idle_host_pages_go_back_when_the_setting_is_lowered() {
+    let (rig, stream) = rig_with("");
+    let spike = rig.take(LIMIT + PAGE, stream);
+    rig.churn(2 * PAGE, stream);
+    rig.settle();
+    for (size, kept) in [(3 * PAGE, 3 * PAGE), (0, PAGE)] {
+        rig.reconfigure(&format!("spill:{size}")).unwrap();
+        assert_eq!(on_host(&rig), [PAGE, kept]);
+    }
+    rig.give(spike);
+}
+
+#[test]
+fn a_first_spill_that_fails_leaves_no_host_page() {
+    let (rig, stream) = rig_with("");
+    let full = rig.take(LIMIT, stream);
+    rig.mock.inject(Fault::every().of(Call::Map).with(ErrorKind::Other));
+    assert!(matches!(rig.allocate(2 * PAGE, stream), Err(Error::Driver(_))));
+    assert_eq!((rig.mock.calls(Call::CreateHostPage), on_host(&rig)), (2, [0; 2]));
+    rig.mock.clear_faults();
+    rig.give(full);
 }
 
 #[test]
@@ -217,6 +242,59 @@ fn a_pause_leaves_host_pages_in_place_so_that_the_pool_fits_again() {
     rig.give(spike);
 }
 
+#[test]
+fn a_spike_that_was_freed_before_a_pause_is_neither_saved_nor_resumed() {
+    let (rig, stream) = rig_with("");
+    let kept = rig.take(PAGE, stream);
+    rig.churn(LIMIT, stream);
+    rig.pause(rig.default_pool(), Contents::Save).unwrap();
+    assert_eq!((rig.stats().paused_bytes, rig.mock.books().host_bytes), (PAGE, PAGE));
+    rig.trim().unwrap();
+    assert_eq!(on_host(&rig), [0; 2]);
+    rig.resume(rig.default_pool()).unwrap();
+    assert_eq!(rig.reserved(), PAGE);
+    rig.give(kept);
+}
+
+#[test]
+fn a_pool_that_is_released_while_paused_gives_its_host_pages_back() {
+    let (rig, stream) = rig_with("");
+    let pool = rig.pool();
+    let spike = rig.take_in(pool, LIMIT + PAGE, stream);
+    rig.pause(pool, Contents::Save).unwrap();
+    rig.free(spike.block).unwrap();
+    rig.release_pool(pool).unwrap();
+    rig.trim().unwrap();
+    assert_eq!((on_host(&rig), rig.pool_stats(pool)), ([0; 2], Err(Error::UnknownPool)));
+}
+
+#[test]
+fn under_a_limit_that_was_lowered_only_the_shortfall_spills() {
+    let (rig, stream) = rig_with("");
+    let earlier = rig.take(LIMIT, stream);
+    rig.set_limit(Limit::Bytes(4 * PAGE)).unwrap();
+    rig.give(earlier);
+    let spike = rig.take(5 * PAGE, stream);
+    assert_eq!((on_host(&rig), rig.reserved()), ([PAGE; 2], 4 * PAGE));
+    rig.give(spike);
+}
+
+#[test]
+fn after_a_spill_blocks_lie_side_by_side_rather_than_on_the_short_runs_that_it_left() {
+    let rig = Rig::new(Profile::Cuda, &format!("limit:{},spill:{PAGE}", 56 * PAGE));
+    let [stream] = rig.streams();
+    let pairs = (0..8).map(|_| [PAGE, 6 * PAGE].map(|bytes| rig.take(bytes, stream)));
+    let (survivors, passing): (Vec<_>, Vec<_>) = pairs.map(|[a, b]| (a, b)).unzip();
+    rig.give_all(passing);
+    rig.churn(49 * PAGE, stream);
+    rig.give_all(survivors);
+    rig.settle();
+
+    let blocks = rig.take_many(8, 10 * MIB, stream);
+    assert_eq!(rig.stats().stranded_bytes, 0);
+    rig.give_all(blocks);
+}
+
 /// Makes each driver call of `action` fail in turn: once, and from then on.
 fn under_each_fault(action: impl Fn(&Rig, StreamId) -> Option<Filled>) {
     for fault in [Fault::nth, Fault::from_nth] {
@@ -230,6 +308,12 @@ fn under_each_fault(action: impl Fn(&Rig, StreamId) -> Option<Filled>) {
             let extra = action(&rig, stream);
             rig.mock.clear_faults();
             rig.check().unwrap();
+            let stats = rig.stats();
+            assert_eq!(
+                stats.active_bytes.all.current + stats.cached_bytes + stats.quarantined_bytes,
+                rig.reserved() + stats.spilled_bytes.current,
+                "after call {nth}"
+            );
             rig.give_all(extra);
             assert_eq!(rig.unspill(), Ok(0), "after call {nth}");
             rig.give(lasting);

@@ -3,6 +3,7 @@
 use crate::model::Model;
 use crate::shadow::Kind;
 use crate::{Size, Tables};
+use pagequilt::hal::Device;
 use pagequilt::{Error, Wait};
 
 impl Model {
@@ -12,7 +13,10 @@ impl Model {
         // The mock's can be too badly aligned to use, and must then go back before another comes.
         let may_waste_a_segment = (self.shadow.pools.iter())
             .any(|pool| pool.kind == Kind::Segments && (pool.graph || !self.could_wait()));
+        // The model's custom backing then refuses everything, which the allocator cannot foresee.
+        let backing_is_empty = self.device.plain_memory().is_none() && self.uses(Kind::Segments);
         self.had_to_be_thrifty()
+            && !backing_is_empty
             && !is_capture_hidden
             && !self.deceived
             && !self.contested
