@@ -49,6 +49,13 @@ pub(crate) const GIANT_IN_PAGES: u64 = 4;
 pub(crate) const FEWEST_GIANTS: u64 = 20;
 pub(crate) const GIANT: f64 = 0.1;
 
+/// Outside the default pool, a giant page also serves a block of at least this many, in a job of at
+/// least the second number, while its pool has under the third number free. Such blocks lie end to
+/// end, and strand one page in all. Weights that load through temporaries would strand one each.
+pub(crate) const HUGE_IN_PAGES: u64 = 10;
+pub(crate) const HUGE_JOB_IN_PAGES: u64 = 100;
+pub(crate) const HUGE_FREE_PAGES: u64 = 2;
+
 // The budget.
 
 /// A job whose steps need idle pages of both sizes may hold this multiple of the peak to keep them.

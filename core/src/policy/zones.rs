@@ -8,7 +8,9 @@
 use super::stranding::Zoning;
 use crate::heap::{BlockIx, Need, PoolIx, View, ZoneIx, ZoneKey};
 use crate::platform::Storage;
-use crate::tuning::{GIANT_IN_PAGES, SMALL_MAX, TINY_MAX};
+use crate::tuning::{
+    GIANT_IN_PAGES, HUGE_FREE_PAGES, HUGE_IN_PAGES, HUGE_JOB_IN_PAGES, SMALL_MAX, TINY_MAX,
+};
 
 pub(super) fn zone<S: Storage>(
     view: View<'_, S>,
@@ -24,7 +26,10 @@ pub(super) fn zone<S: Storage>(
         ..=SMALL_MAX => (ZoneKey::SMALL, small),
         _ if is_young => (ZoneKey::MEDIUM, small),
         _ if !may_keep_apart => (ZoneKey::LARGE, large),
-        _ if size > zoning.medium_max => (ZoneKey::LARGE, zoning.giant_page.unwrap_or(large)),
+        _ if size > zoning.medium_max => {
+            let giant = zoning.giant_page.max(giant_page_by_size(view, pool, size));
+            (ZoneKey::LARGE, giant.unwrap_or(large))
+        }
         _ if settings.adapts() => (ZoneKey::MEDIUM, small),
         // On the same pages, that helps only a block that could strand more than it uses.
         _ if size <= large / 2 => (ZoneKey::MEDIUM, large),
@@ -35,6 +40,24 @@ pub(super) fn zone<S: Storage>(
 
 pub(super) fn giant_pages<S: Storage>(view: View<'_, S>) -> [u64; 2] {
     [GIANT_IN_PAGES, 2 * GIANT_IN_PAGES].map(|pages| pages * view.settings().large_page())
+}
+
+/// All sizes over a large page, largest first. The first is only for [`giant_page_by_size`].
+fn all_giant_pages<S: Storage>(view: View<'_, S>) -> [u64; 3] {
+    let [giant, double] = giant_pages(view);
+    [2 * double, double, giant]
+}
+
+/// A pool that is paused pays for each of its pages every time. So outside the default pool a huge
+/// block has giant pages whatever the job's other blocks are like, as long as its pool only grows.
+fn giant_page_by_size<S: Storage>(view: View<'_, S>, pool: PoolIx, size: u64) -> Option<u64> {
+    if pool == PoolIx::DEFAULT || !view.settings().adapts() {
+        return None;
+    }
+    let most = (size / HUGE_IN_PAGES).min(view.stats().peak_with(size) / HUGE_JOB_IN_PAGES);
+    let free = view[pool].backed().saturating_sub(view.live_in(pool));
+    (all_giant_pages(view).into_iter().find(|&page| page <= most))
+        .filter(|&page| free < HUGE_FREE_PAGES * page)
 }
 
 pub(super) fn is_on_giant_pages<S: Storage>(view: View<'_, S>, need: &Need) -> bool {
@@ -121,8 +144,8 @@ pub(super) fn on_busy_pages<S: Storage>(
 
 fn on_other_pages<S: Storage>(view: View<'_, S>, need: &Need) -> impl Iterator<Item = ZoneKey> {
     let ([small, large], own) = (view.page_sizes(), view[need.zone].page_size());
-    let [giant, double] = giant_pages(view);
-    ([double, giant, large].map(|page_size| (ZoneKey::LARGE, page_size)).into_iter())
+    (all_giant_pages(view).into_iter().chain([large]))
+        .map(|page_size| (ZoneKey::LARGE, page_size))
         .chain([(ZoneKey::MEDIUM, small)])
         .filter(move |&(_, page_size)| page_size != own)
         .map(|(class, page_size)| ZoneKey { class, page_size })

@@ -110,6 +110,37 @@ fn giant_pages_do_not_round_a_request_past_the_limit() {
 }
 
 #[test]
+fn huge_blocks_of_a_growing_pool_wake_in_giant_pages_whatever_the_rest_of_the_job() {
+    for (settings, size, page) in [
+        ("", GIB, 64 * MIB),
+        ("", 4 * GIB, 256 * MIB),
+        ("large_page_size:16MiB", 4 * GIB, 16 * MIB),
+    ] {
+        let rig = large_rig(Lag::Idle, settings);
+        let ([stream], pool) = (rig.streams(), rig.pool());
+        let weights = rig.take_many(200, 128 * MIB, stream);
+        let cache = [(); 4].map(|()| rig.take_in(pool, size, stream));
+        rig.pause(pool, Contents::Discard).unwrap();
+        let before = rig.device().calls(Call::CreatePage);
+        rig.resume(pool).unwrap();
+        assert_eq!(rig.device().calls(Call::CreatePage) - before, 4 * size / page, "{settings}");
+        cache.into_iter().for_each(|it| rig.free(it.block).unwrap());
+        rig.give_all(weights);
+    }
+}
+
+#[test]
+fn huge_blocks_that_load_through_temporaries_stay_off_giant_pages() {
+    let rig = large_rig(Lag::Idle, "");
+    let ([stream], pool) = (rig.streams(), rig.pool());
+    let others = rig.take_many(200, 128 * MIB, stream);
+    rig.give(rig.take_in(pool, 600 * MIB, stream));
+    let huge = rig.take_in(pool, 2 * GIB + 16 * MIB, stream);
+    assert_eq!(rig.pool_stats(pool).unwrap().reserved_bytes, 2 * GIB + 16 * MIB);
+    rig.give_all(others.into_iter().chain([huge]));
+}
+
+#[test]
 fn many_blocks_take_a_job_off_giant_pages() {
     let rig = large_rig(Lag::Idle, "");
     let [stream] = rig.streams();
