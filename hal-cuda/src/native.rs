@@ -11,6 +11,7 @@ use pagequilt_hal_support::{
 };
 use std::cell::Cell;
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 thread_local! {
     /// The context in which this thread last asked for the id of the null stream and of its own, and
@@ -19,10 +20,14 @@ thread_local! {
         const { [const { Cell::new((null_mut(), 0)) }; 2] };
 }
 
-/// CUDA as a [`NativeDriver`]. A thread with no current context is given the first GPU's, as the
-/// CUDA runtime would do.
+/// CUDA as a [`NativeDriver`]. A thread with no current context is given the first GPU's, and a
+/// primary context that its last owner has released is started again, as the CUDA runtime would do.
 #[derive(Debug)]
-pub struct NativeCuda(&'static StreamOrderedCalls);
+pub struct NativeCuda {
+    calls: &'static StreamOrderedCalls,
+    /// From then on an allocator retains a context, so its end is a reset, which must stay an error.
+    has_named_a_device: AtomicBool,
+}
 
 impl NativeCuda {
     /// Starts the driver, and opens no device.
@@ -32,7 +37,8 @@ impl NativeCuda {
     /// If the driver is missing or too old.
     pub fn open() -> std::result::Result<Self, OpenError> {
         CudaDevice::count()?;
-        library::stream_ordered_calls().map(Self)
+        let calls = library::stream_ordered_calls()?;
+        Ok(Self { calls, has_named_a_device: AtomicBool::new(false) })
     }
 
     /// The usual case of [`identify`](NativeDriver::identify), with nothing between it and the driver.
@@ -43,16 +49,16 @@ impl NativeCuda {
     #[inline(always)]
     unsafe fn id_unless_capturing(&self, stream: CUstream) -> Option<u64> {
         let (mut capture, mut id, mut context) = (0, 0, null_mut());
-        let (stream_id, handle) = (self.0.stream_id?, Raw::from_ptr(stream));
+        let (stream_id, handle) = (self.calls.stream_id?, Raw::from_ptr(stream));
         // SAFETY: the caller vouches for the stream, and each call writes one value.
         unsafe {
-            if (self.0.is_capturing)(stream, &mut capture) != 0 || capture != 0 {
+            if (self.calls.is_capturing)(stream, &mut capture) != 0 || capture != 0 {
                 return None;
             }
             if handle.0 > PER_THREAD_STREAM.0 {
                 return (stream_id(stream, &mut id) == 0).then_some(id);
             }
-            if (self.0.current_context)(&mut context) != 0 || context.is_null() {
+            if (self.calls.current_context)(&mut context) != 0 || context.is_null() {
                 return None;
             }
             DEFAULT_STREAMS.with(|known| {
@@ -73,14 +79,22 @@ impl NativeCuda {
         // SAFETY: the caller vouches for the stream, and the driver writes one integer.
         let ask = || unsafe {
             let mut id = 0;
-            match (crate::driver::captures(stream)?, self.0.stream_id) {
+            match (crate::driver::captures(stream)?, self.calls.stream_id) {
                 (true, _) => Ok(StreamIdentity::Capturing),
                 (false, None) => Ok(StreamIdentity::Unknown),
                 (false, Some(stream_id)) => status("cuStreamGetId", stream_id(stream, &mut id))
                     .map(|()| StreamIdentity::Unique(id)),
             }
         };
-        ask().or_else(|error| supply_context(error).and_then(|()| ask()))
+        ask().or_else(|error| {
+            let has_ended = error.code() == CUresult::CUDA_ERROR_CONTEXT_IS_DESTROYED as i32;
+            if has_ended && !self.has_named_a_device.load(Relaxed) {
+                restart_context(error)?;
+            } else {
+                supply_context(error)?;
+            }
+            ask()
+        })
     }
 }
 
@@ -100,6 +114,22 @@ fn supply_context(error: DriverError) -> Result<()> {
         cu!(cuDevicePrimaryCtxRetain(&mut context, device))?;
         cu!(cuCtxSetCurrent(context))
     }
+}
+
+/// Succeeds if the thread's context was a primary one, which stays current after its last release.
+fn restart_context(error: DriverError) -> Result<()> {
+    let (mut device, mut context, mut primary) = (0, null_mut(), null_mut());
+    // SAFETY: each call writes one value, and only the reference that is taken here is released.
+    unsafe {
+        cu!(cuCtxGetCurrent(&mut context))?;
+        cu!(cuCtxGetDevice(&mut device)).or_else(|_| cu!(cuDeviceGet(&mut device, 0)))?;
+        cu!(cuDevicePrimaryCtxRetain(&mut primary, device))?;
+        if primary != context {
+            cu!(cuDevicePrimaryCtxRelease_v2(device))?;
+            return Err(error);
+        }
+    }
+    Ok(())
 }
 
 // SAFETY: each call takes the caller's stream, handles that the driver has just given, and pointers
@@ -125,16 +155,17 @@ impl NativeDriver for NativeCuda {
             cu!(cuDevicePrimaryCtxRetain(&mut primary, device))?;
             cu!(cuDevicePrimaryCtxRelease_v2(device))?;
         }
+        self.has_named_a_device.store(true, Relaxed);
         Ok(u8::try_from(device).ok().filter(|_| context == primary))
     }
 
     unsafe fn allocate(&self, stream: Raw, bytes: u64) -> Result<Address> {
         let mut at = 0;
-        status("cuMemAllocAsync", (self.0.allocate)(&mut at, bytes as usize, stream.as_ptr()))?;
+        status("cuMemAllocAsync", (self.calls.allocate)(&mut at, bytes as usize, stream.as_ptr()))?;
         Ok(Address(at))
     }
 
     unsafe fn free(&self, stream: Raw, at: Address) -> Result<()> {
-        status("cuMemFreeAsync", (self.0.free)(at.0, stream.as_ptr()))
+        status("cuMemFreeAsync", (self.calls.free)(at.0, stream.as_ptr()))
     }
 }

@@ -13,6 +13,7 @@ use std::ffi::c_char;
 const NOT_INITIALIZED: Code = Code(3);
 const INVALID_CONTEXT: Code = Code(201);
 const NOT_FOUND: Code = Code(500);
+const CONTEXT_IS_DESTROYED: Code = Code(709);
 
 const MEMORY_TYPE: u32 = 2;
 const IS_MANAGED: u32 = 8;
@@ -29,11 +30,16 @@ pub(crate) fn in_context(call: impl FnOnce() -> i32) -> Outcome {
     outcome(call())
 }
 
+fn is_released(context: usize) -> bool {
+    tables().retained.get(&(context as u8 - 1)) == Some(&0)
+}
+
 /// Asks about a stream. Only the default ones need a current context, and asking without is no breach.
 fn about_stream(raw: u64, call: impl FnOnce() -> i32) -> Outcome {
     match CONTEXT.get() {
         0 if raw <= PER_THREAD_STREAM => Err(INVALID_CONTEXT),
         0 => outcome(call()),
+        context if raw <= PER_THREAD_STREAM && is_released(context) => Err(CONTEXT_IS_DESTROYED),
         _ => in_context(call),
     }
 }

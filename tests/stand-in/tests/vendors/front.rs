@@ -3,6 +3,7 @@
 use crate::{with_drivers, with_stand_in};
 use libloading::Library;
 use pagequilt::{Address, MIB};
+use pagequilt_hal_cuda::cudarc::driver::CudaContext;
 use pagequilt_runtime::front::{Front, Vendor};
 use std::ptr::without_provenance_mut;
 
@@ -232,4 +233,26 @@ on_every_driver! {
     an_undeclared_capture_survives_other_work_and_replays_after_a_trim
     the_drivers_own_memory_goes_back_to_it
     the_stream_says_which_device_serves
+}
+
+#[test]
+fn cuda_serves_a_thread_whose_context_cudarc_has_released() {
+    with_drivers(|| {
+        drop(CudaContext::new(0).unwrap());
+        Program::new(Vendor::Cuda).expect_own_contents(0);
+    });
+}
+
+#[test]
+fn cuda_does_not_restart_a_context_that_ended_under_the_front() {
+    with_stand_in("cuda", || {
+        let program = Program::new(Vendor::Cuda);
+        let mut context = 0;
+        // The allocator's reference and the thread's.
+        (0..2).for_each(|_| call!(program, cuDevicePrimaryCtxRelease_v2 | none(0 => i32)));
+        // SAFETY: the default stream always exists.
+        let refused = unsafe { program.front.allocate(MIB, std::ptr::null_mut()) };
+        assert!(refused.unwrap_err().to_string().contains("lost"));
+        call!(program, cuDevicePrimaryCtxRetain | none(&mut context => &mut usize, 0 => i32));
+    });
 }
