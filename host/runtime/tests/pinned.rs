@@ -107,6 +107,20 @@ fn streams_that_have_caught_up_cost_one_query_each() {
 }
 
 #[test]
+fn a_buffer_that_streams_keep_coming_to_does_not_keep_their_fences() {
+    let rig = Rig::on(MockDevice::builder(Profile::Cuda).lag(Lag::Idle).build(), "");
+    let mut buffer = rig.pinned.alloc::<u8>(1).unwrap();
+    for _ in 0..1000 {
+        let passing = Stream::new(rig.stream.allocator()).unwrap();
+        buffer.record_use(passing.allocator(), passing.id()).unwrap();
+    }
+    rig.stream.allocator().poll().unwrap();
+    assert!(rig.gpu.books().fences < 200);
+    drop(buffer);
+    rig.end();
+}
+
+#[test]
 fn a_buffer_is_reused_once_its_own_work_has_ended_and_no_sooner() {
     for rig in Rig::both("large_segment_size_mb:12") {
         let busy = [(); 3].map(|()| rig.upload_and_drop());

@@ -3,6 +3,7 @@
 
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/util/SmallVector.h>
+#include <c10/util/flat_hash_map.h>
 #include <pagequilt.h>
 #include <pthread.h>
 #include <torch/headeronly/version.h>
@@ -10,7 +11,6 @@
 #include <algorithm>
 #include <atomic>
 #include <mutex>
-#include <unordered_map>
 #include <vector>
 
 #define SINCE(minor) (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= (minor))
@@ -66,7 +66,7 @@ class PinnedAllocator final : public at::HostAllocator {
     std::lock_guard lock(mutex_);
     auto& streams = users_[buffer];
     if (std::count(streams.begin(), streams.end(), stream) == 0) streams.push_back(stream);
-    has_users_ = true;
+    has_users_.store(true, std::memory_order_release);
     return true;
   }
 
@@ -166,7 +166,7 @@ class PinnedAllocator final : public at::HostAllocator {
 
  private:
   using Streams = c10::SmallVector<c10::Stream, 2>;
-  using Users = std::unordered_map<void*, Streams>;
+  using Users = ska::flat_hash_map<void*, Streams>;
 
   bool is_routed() const {
     return captures_.load(std::memory_order_relaxed) > 0 || (SINCE(16) && thread_routes_ > 0);
@@ -193,14 +193,22 @@ class PinnedAllocator final : public at::HostAllocator {
     if (C10_LIKELY(!has_users_.load(std::memory_order_acquire))) {
       return void(pagequilt_free({id_.load(std::memory_order_relaxed)}, buffer));
     }
+    free_beside_users(buffer);
+  }
+
+  C10_NOINLINE void free_beside_users(void* buffer) noexcept {
     if (is_forked_child) return;
+    Streams streams;
     std::unique_lock lock(mutex_);
-    Users::node_type used = users_.extract(buffer);
-    has_users_ = !users_.empty();
+    if (auto used = users_.find(buffer); used != users_.end()) {
+      streams = std::move(used->second);
+      users_.erase(used);
+    }
+    has_users_.store(!users_.empty(), std::memory_order_release);
+    const bool should_retry = !streams.empty() && !postponed_.empty();
     lock.unlock();
-    if (!used) return void(pagequilt_free({id_}, buffer));
-    retry_postponed();
-    free_after_uses(buffer, used.mapped());
+    if (should_retry) retry_postponed();
+    free_after_uses(buffer, streams);
   }
 
   // A stream that is capturing cannot be fenced, so its buffer stays live until a later try.

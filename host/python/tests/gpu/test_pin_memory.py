@@ -96,6 +96,15 @@ def test_a_data_loader_pins_its_batches():
     assert stat("allocation.all.allocated") == 16
 
 
+def test_a_forked_worker_reads_a_pinned_dataset():
+    pagequilt.torch.serve_pin_memory()
+    rows = torch.arange(64).view(8, 8)
+    loader = torch.utils.data.DataLoader(
+        rows.pin_memory(), batch_size=4, num_workers=1, multiprocessing_context="fork"
+    )
+    assert torch.equal(torch.cat(list(loader)), rows)
+
+
 @pytest.mark.uninstalled
 def test_the_environment_turns_it_on_and_bad_use_is_named():
     with pytest.raises(pagequilt.Error, match="install"):

@@ -9,13 +9,13 @@ use crate::{Address, Block, Device, Result};
 use pagequilt::platform::Lock;
 use pagequilt::share::LeaseId;
 use pagequilt::{Allocator, Platform};
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-/// A block that more streams than this have used is swept, since no miss may ever come to do it.
-const MOST_UNSWEPT_USES: usize = 16;
+/// The table is swept whenever it has doubled, past this size, since no miss may ever come to do it.
+const FIRST_SWEEP: usize = 128;
 
 /// A block's address, and then the device and the handle of a stream.
 type Key = (u64, (u8, u64));
@@ -87,6 +87,7 @@ impl<P: Platform> Default for Uses<P> {
 struct Table {
     uses: BTreeMap<Key, Use>,
     last_serial: u64,
+    left_by_last_sweep: usize,
 }
 
 /// The keys of one block's uses, or of all.
@@ -120,8 +121,17 @@ impl Table {
         self.last_serial += 1;
         let (handle, serial, passed) = (recorded.ok(), self.last_serial, AtomicBool::new(false));
         let fence = Arc::new(Fence { device: device.clone(), handle, serial, passed });
-        let writes = writes || self.uses.get(&key).is_some_and(|old| old.writes);
-        (self.uses.insert(key, Use { fence, lease, writes }), recorded.map(drop))
+        let replaced = match self.uses.entry(key) {
+            Entry::Occupied(mut old) => {
+                let writes = writes || old.get().writes;
+                Some(old.insert(Use { fence, lease, writes }))
+            }
+            Entry::Vacant(place) => {
+                place.insert(Use { fence, lease, writes });
+                None
+            }
+        };
+        (replaced, recorded.map(drop))
     }
 
     fn remove_finished(&mut self, block: Option<Address>) -> Vec<Use> {
@@ -131,7 +141,15 @@ impl Table {
         let streams = fences.chunk_by(|(left, _), (right, _)| left.1 == right.1);
         let finished = streams.flat_map(|fences| &fences[..count_passed(fences)]);
         let keys: Vec<Key> = finished.map(|(key, _)| **key).collect();
-        keys.iter().filter_map(|key| self.uses.remove(key)).collect()
+        let removed = keys.iter().filter_map(|key| self.uses.remove(key)).collect();
+        if block.is_none() {
+            self.left_by_last_sweep = self.uses.len();
+        }
+        removed
+    }
+
+    fn has_doubled(&self) -> bool {
+        self.uses.len() >= FIRST_SWEEP.max(2 * self.left_by_last_sweep)
     }
 }
 
@@ -150,11 +168,10 @@ impl<P: Platform> Uses<P> {
     ) -> Result<()> {
         let (at, lease) = (block.address(), core.lease(block)?);
         queue().inspect_err(|_| _ = core.end_lease(lease))?;
-        let ((replaced, fenced), count) = self.0.with(|table| {
-            (table.add((at, lease), stream, writes), table.uses.range(keys_of(Some(at))).count())
-        });
-        if count > MOST_UNSWEPT_USES {
-            self.sweep(Some(at), core);
+        let ((replaced, fenced), has_doubled) =
+            self.0.with(|table| (table.add((at, lease), stream, writes), table.has_doubled()));
+        if has_doubled {
+            self.sweep(None, core);
         }
         replaced.map_or(Ok(()), |old| core.end_lease(old.lease)).and(Ok(fenced?))
     }
