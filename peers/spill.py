@@ -150,6 +150,7 @@ def times(names: list[str], share: float, repeats: int) -> None:
         "job",
         "shortfall, MiB",
         "on the host ÷ shortfall",
+        "in the first run",
         "largest step ÷ usual",
         "the first time",
         "steps that fit ÷ usual",
@@ -196,6 +197,7 @@ def costs(
     return [
         f"{shortfall / 2**20:.0f}",
         judge(f"{job}: on the host ÷ shortfall", on_host / shortfall, MOST_ON_HOST),
+        f"{max(step.on_host for step in cold) / shortfall:.2f}",
         slowdown("the largest step", [largest], MOST_SLOWDOWN[job]),
         f"{cold[largest].seconds / usual[largest]:.2f}",
         slowdown("steps that fit", fitting, MOST_WHEN_FITTING),
