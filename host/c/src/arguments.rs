@@ -12,7 +12,13 @@ const LARGEST_STRUCT: usize = 1 << 16;
 
 #[inline(always)]
 pub(crate) fn required<T>(argument: Option<T>, name: &str) -> Outcome<T> {
-    argument.ok_or_else(|| Failure::argument(format_args!("`{name}` is null")))
+    argument.ok_or_else(|| null_argument(name))
+}
+
+/// Apart, so that a hit does not store the name for the message's sake.
+#[cold]
+fn null_argument(name: &str) -> Failure {
+    Failure::argument(format_args!("`{name}` is null"))
 }
 
 #[inline(always)]

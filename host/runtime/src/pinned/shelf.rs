@@ -23,6 +23,7 @@ struct Entry {
     /// The requests that it has served unknown to the core.
     reuses: u64,
     is_spare: bool,
+    size_bucket: u8,
     /// The next spare in its bucket of sizes.
     next: u16,
 }
@@ -76,7 +77,7 @@ impl Table {
     #[inline(always)]
     fn put(&mut self, at: usize) {
         let entry = &mut self.entries[at];
-        let bucket = bucket_of(entry.size);
+        let bucket = usize::from(entry.size_bucket) % BUCKETS;
         (entry.is_spare, entry.next) = (true, self.spares[bucket]);
         if entry.next == NONE {
             self.stocked |= 1 << bucket;
@@ -133,10 +134,10 @@ impl<P: Platform> Shelf<P> {
     #[inline]
     pub fn admit(&self, block: Block) -> Address {
         let (address, size) = (block.address().0, block.size());
-        let bucket = bucket_of(address);
+        let (bucket, size_bucket) = (bucket_of(address), bucket_of(size) as u8);
         self.0.with(|table| {
             if let Some(at) = table.find(bucket, 0) {
-                table.entries[at] = Entry { address, size, ..Entry::default() };
+                table.entries[at] = Entry { address, size, size_bucket, ..Entry::default() };
                 table.occupied |= 1 << bucket;
             }
         });
