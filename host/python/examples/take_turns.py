@@ -3,6 +3,9 @@
 The model's cache fills most of the GPU, so the trainer fits only while the model sleeps. Each run
 is a process of its own: one never sleeps or trains, one sleeps with pagequilt, and one with the
 torch_memory_saver package, if that is installed. It fails if a result or a target is missed.
+
+The trainer's turn is so short that each wake waits for the driver to clear the memory that was
+given back. `--rest 0.3` shows the cost after a longer turn.
 """
 
 from __future__ import annotations
@@ -30,15 +33,15 @@ AWAKE, OURS, PEER = "awake", "pagequilt", "torch_memory_saver"
 
 
 class Pagequilt:
-    def __init__(self, paged_cache: bool) -> None:
+    def __init__(self, dedicated_cache: bool) -> None:
         import pagequilt
 
         pagequilt.torch.install()
         self.pause, self.resume = pagequilt.torch.pause, pagequilt.torch.resume
-        self._api, self._paged_cache = pagequilt.torch, paged_cache
+        self._api, self._dedicated_cache = pagequilt.torch, dedicated_cache
 
     def region(self, name: str) -> AbstractContextManager[None]:
-        dedicated = name == "cache" and not self._paged_cache
+        dedicated = name == "cache" and self._dedicated_cache
         return self._api.region(name, keep=REGIONS[name], dedicated=dedicated)
 
     def capture(self, graph: Any, stream: Any, work: Callable[[], Any]) -> Any:
@@ -133,7 +136,7 @@ def host_used() -> int:
 
 
 def run(name: str, options: argparse.Namespace) -> dict[str, Any]:
-    memory = MemorySaver() if name == PEER else Pagequilt(options.paged_cache)
+    memory = MemorySaver() if name == PEER else Pagequilt(options.dedicated_cache)
     torch.manual_seed(0)
     before, total = device_used(), torch.cuda.mem_get_info()[1]
     server = Server(memory, options.layers, int(options.cache_share * total))
@@ -156,6 +159,7 @@ def run(name: str, options: argparse.Namespace) -> dict[str, Any]:
             returned = held + before - device_used()
             train(scale, int(options.trainer_share * total))
             torch.cuda.empty_cache()
+            time.sleep(options.rest)
             each_region(memory.resume, seconds)
         figures = {"held": held, "host": host_used(), "returned": returned}
         rounds.append(
@@ -220,7 +224,8 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--cache-share", type=float, default=0.87, help="of the GPU's memory")
     parser.add_argument("--trainer-share", type=float, default=0.13, help="for its activations")
-    parser.add_argument("--paged-cache", action="store_true", help="without dedicated=True")
+    parser.add_argument("--dedicated-cache", action="store_true", help="with dedicated=True")
+    parser.add_argument("--rest", type=float, default=0, help="seconds to wait before each wake")
     parser.add_argument("--no-peer", action="store_true", help=f"leave {PEER} out")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()

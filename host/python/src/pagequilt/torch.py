@@ -185,8 +185,8 @@ def region(
     Regions nest, and inside `region(None)` nothing sleeps. A region's first use sets its options:
 
     - `keep`: whether its contents wait in host memory while it is paused. By default they do.
-    - `dedicated`: each tensor has a driver allocation of its own. That sleeps and wakes fastest,
-      and suits a few large tensors that are allocated once.
+    - `dedicated`: each tensor has a driver allocation of its own. That takes the fewest driver
+      calls, and suits a few large tensors that are allocated once.
     """
     regions, index = _regions(), _device_index(device)
     chosen = regions.outside if name is None else regions.define(name, keep, dedicated)

@@ -19,8 +19,9 @@ def claims_that_hold(example, options):
 
 
 @pytest.mark.uninstalled
-def test_serving_and_training_take_turns():
-    options = "--rounds 3 --cache-share 0.02 --trainer-share 0.01 --no-peer"
+@pytest.mark.parametrize("variant", ["", "--dedicated-cache --rest 0.01"])
+def test_serving_and_training_take_turns(variant):
+    options = f"--rounds 3 --cache-share 0.02 --trainer-share 0.01 --no-peer {variant}"
     held = claims_that_hold("take_turns.py", options)
     for claim in ("nothing grows on the device", "99% of the regions", "1.03 of the peak"):
         assert claim in held
