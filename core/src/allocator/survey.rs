@@ -83,7 +83,8 @@ impl<P: Platform> Allocator<P> {
         Error::OutOfMemory(explanation.report)
     }
 
-    /// Gives `action` the block, in any state, that covers `address`. O(blocks), unless the index has it.
+    /// Gives `action` the block, in any state, that covers `address`. O(blocks), unless the
+    /// index has it or it is in no region.
     pub(super) fn around<R>(
         &self,
         address: Address,
@@ -97,7 +98,11 @@ impl<P: Platform> Allocator<P> {
             };
             let outcome = self.like_a_hit(|heap| {
                 let arena = heap.arena();
-                let found = arena.indexed(address.0).or_else(|| arena.around(address.0, from..to));
+                let indexed = arena.indexed(address.0);
+                if indexed.is_none() && from == 1 && heap.pools().rules_out(address.0, to) {
+                    return Some(action(heap, None));
+                }
+                let found = indexed.or_else(|| arena.around(address.0, from..to));
                 let is_last = to >= arena.high_water();
                 // A merge may have moved the address to a slot that was already passed.
                 let was_missed = || {

@@ -72,8 +72,11 @@ impl<S: Storage> Policy<S> for Standard {
         }
 
         let created = creates * view[need.zone].page_size();
-        let bound = || budget.bound(view, need.size, stranding::stranded(view, need));
-        if created == 0 || reserved + created <= bound() {
+        if created == 0 {
+            return Plan::Fill { moves };
+        }
+        let bound = budget.bound(view, need.size, stranding::stranded(view, need));
+        if reserved + created <= bound {
             return Plan::Fill { moves };
         }
         let elsewhere = match (may_go_elsewhere, allowance.may_release_first) {
@@ -86,7 +89,7 @@ impl<S: Storage> Policy<S> for Standard {
         match elsewhere {
             Some(zone) => Plan::Elsewhere(zone),
             None if allowance.may_release_first => {
-                let excess = (reserved + created - bound()).min(created);
+                let excess = (reserved + created - bound).min(created);
                 Plan::ReleaseFirst(Scope::OtherPageSizes { page_size }, excess)
             }
             None => Plan::Fill { moves },

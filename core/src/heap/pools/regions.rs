@@ -149,6 +149,14 @@ impl<S: Storage> Pools<S> {
         self.regions().find(|(_, slot)| slot.range().contains(&address)).map(|(region, _)| region)
     }
 
+    /// Whether a look at no more than `most` regions shows that no block covers `address`.
+    pub(crate) fn rules_out(&self, address: u64, most: u32) -> bool {
+        // The blocks of the driver's pool are in no region.
+        self.totals().in_ordered_blocks == 0
+            && self.regions_high_water() <= most
+            && self.region_around(address).is_none()
+    }
+
     pub(crate) fn need_region(&self) -> Result<()> {
         self.regions.require(1)
     }

@@ -257,7 +257,8 @@ impl<D: Devices> Protocol<D> {
         likeliest: Option<u8>,
     ) -> Result<Option<(&AllocatorOf<D>, Block)>> {
         let first = likeliest.and_then(|ordinal| self.devices.if_open(ordinal));
-        for allocator in first.into_iter().chain(self.devices.opened()) {
+        let is_other = |other: &&AllocatorOf<D>| first.is_none_or(|it| !std::ptr::eq(it, *other));
+        for allocator in first.into_iter().chain(self.devices.opened().filter(is_other)) {
             match allocator.block_at(address) {
                 Err(Error::UnknownAddress(_)) => {}
                 found => return Ok(Some((allocator, found?))),
