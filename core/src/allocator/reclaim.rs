@@ -68,6 +68,7 @@ impl<P: Platform> Allocator<P> {
             policy.notice(Notice::Trimmed);
             heap.timeline_mut().forget_hit_lists();
             heap.set_hits_skip_shared(false);
+            heap.set_giants_are_apart(false);
             before.saturating_sub(heap.stats().reserved())
         }))
     }

@@ -11,6 +11,8 @@ pub struct OutOfMemory {
     pub limit: u64,
     /// All that the allocator holds of the device.
     pub reserved: u64,
+    /// The [host pages](crate::Config::spill) that blocks lie on, besides.
+    pub spilled: u64,
     /// Bytes in live blocks.
     pub live: u64,
     /// Bytes that were freed, but that another stream or a peer may still be using.
@@ -123,7 +125,11 @@ impl fmt::Display for OutOfMemory {
             [self.requested, self.limit, self.reserved, self.live, self.pending, self.stranded]
                 .map(Bytes);
         write!(f, "out of memory: {requested} requested with a limit of {limit}. ")?;
-        write!(f, "Of {reserved} reserved, {live} is live, {pending} pending and ")?;
+        write!(f, "Of {reserved} reserved")?;
+        if self.spilled > 0 {
+            write!(f, " and {} spilled", Bytes(self.spilled))?;
+        }
+        write!(f, ", {live} is live, {pending} pending and ")?;
         let unit = if self.paged { "pages" } else { "segments" };
         write!(f, "{stranded} stranded in part-used {unit}")?;
         for &(pool, bytes) in &self.pools {

@@ -96,6 +96,8 @@ pub(crate) struct Heap<S: Storage> {
     largest_hit: u64,
     /// A hit takes only its stream's own blocks, so that the policy is asked about shared ones.
     hits_skip_shared: bool,
+    /// Giant plain segments have been kept apart since the last trim.
+    giants_are_apart: bool,
     /// The limit was lowered under what is held, which has not come down to it yet.
     over_limit: bool,
     lost: bool,
@@ -133,6 +135,7 @@ impl<S: Storage> Heap<S> {
             stamp: NonZeroU64::MIN.saturating_add(fresh_stamp().into()),
             watches_frees: config.garbage_collection_threshold.is_some(),
             is_surveyed: false,
+            giants_are_apart: false,
             largest_hit: capacity.largest(),
             hits_skip_shared: false,
             over_limit: false,
@@ -264,6 +267,10 @@ impl<S: Storage> Heap<S> {
         let excess = self.stats.reserved().saturating_sub(self.settings.limit());
         self.over_limit &= excess > 0;
         if self.over_limit { excess } else { 0 }
+    }
+
+    pub(crate) fn set_giants_are_apart(&mut self, are_apart: bool) {
+        self.giants_are_apart = are_apart;
     }
 
     pub(crate) fn reconfigure(&mut self, text: &str) -> Result<()> {

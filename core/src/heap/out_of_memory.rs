@@ -83,6 +83,7 @@ impl Explanation {
             requested,
             limit: view[pool].limit().min(limit),
             reserved: view.stats().reserved(),
+            spilled: view.stats().spilled(),
             live: view.stats().live_bytes(),
             pending: view.stats().pending_bytes(),
             stranded: 0,

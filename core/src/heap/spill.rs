@@ -6,7 +6,8 @@
 //! page table knows which is which, so callers pass `on_host`.
 
 use super::{
-    BlockIx, BlockSlot, Count, Heap, Kind, ListIx, Need, PoolIx, State, StreamIx, View, ZoneIx,
+    BlockIx, BlockSlot, Count, Heap, Kind, ListIx, Need, PoolIx, PoolSlot, State, StreamIx, View,
+    ZoneIx,
 };
 use super::{holds, need, regions};
 use crate::config::CrossStream;
@@ -120,14 +121,17 @@ pub(crate) fn watches_clock<S: Storage>(view: View<'_, S>) -> bool {
     view.stats().host_reserved() > 0 && view.spill().release_at.is_some()
 }
 
-/// No less than the spilled bytes that are in no live block: free ends, and blocks that are freed
-/// but not yet taken apart. O(free ends), if anything is spilled.
+/// The live bytes on host pages, in pools that are not paused. It errs low while blocks are pending,
+/// since any of those may be spilled. O(pools + free ends).
 #[cold]
-pub(super) fn not_live<S: Storage>(view: View<'_, S>) -> u64 {
-    let spilled = view.stats().spilled();
-    let zones = view.pools().zones().take_while(|_| spilled > 0);
-    let ends = zones.flat_map(|zone| view.arena().smallest_first(view[zone].host_list(), 0));
-    spilled.min(view.stats().pending_bytes() + ends.map(|end| view[end].size()).sum::<u64>())
+pub(super) fn live_on_host<S: Storage>(view: View<'_, S>) -> u64 {
+    let in_pool = |(pool, slot): (PoolIx, &PoolSlot)| {
+        let lists = view.pools().zones_of(pool).map(|zone| view[zone].host_list());
+        let ends = lists.flat_map(|list| view.arena().smallest_first(list, 0));
+        let unused = view.stats().pending_bytes() + ends.map(|end| view[end].size()).sum::<u64>();
+        slot.spilled().saturating_sub(unused).min(view.live_in(pool))
+    };
+    view.pools().iter().filter(|(_, slot)| slot.spilled() > 0 && !slot.emptied()).map(in_pool).sum()
 }
 
 /// The need, allowed to use its zone's host list.

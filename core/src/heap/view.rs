@@ -70,6 +70,10 @@ impl<'a, S: Storage> View<'a, S> {
         &self.heap.spill
     }
 
+    pub(crate) fn giants_are_apart(self) -> bool {
+        self.heap.giants_are_apart
+    }
+
     /// The page sizes of the settings: the small one, and the large one.
     pub fn page_sizes(self) -> [u64; 2] {
         [self.settings().small_page(), self.settings().large_page()]
@@ -88,16 +92,14 @@ impl<'a, S: Storage> View<'a, S> {
 
     /// A paused pool's blocks are live, but take no memory; nor do spilled ones take all of theirs.
     pub(crate) fn live_on_device(self) -> u64 {
-        self.stats().live_bytes() - self.pools().totals().live_elsewhere
+        let spilled = if self.stats().spilled() > 0 { super::spill::live_on_host(self) } else { 0 };
+        self.stats().live_bytes() - self.pools().totals().live_and_paused - spilled
     }
 
     /// How many more bytes may be live under a limit that was lowered, even if they are cached.
     pub(crate) fn room_under_lowered_limit(self) -> u64 {
         match self.heap.over_limit {
-            true => self
-                .settings()
-                .limit()
-                .saturating_sub(self.live_on_device() + super::spill::not_live(self)),
+            true => self.settings().limit().saturating_sub(self.live_on_device()),
             false => u64::MAX,
         }
     }

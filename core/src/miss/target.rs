@@ -167,6 +167,9 @@ fn place<S: Storage>(
     }
     let size = settings.round(bytes);
     let key = zone_for(heap.view(), policy, pool, size)?;
+    if key.class == ZoneKey::GIANT {
+        heap.set_giants_are_apart(true);
+    }
     Need::open(heap, size, stream, pool, key)
 }
 

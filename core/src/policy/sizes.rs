@@ -63,7 +63,8 @@ pub(crate) fn segment_zone<S: Storage>(view: View<'_, S>, pool: PoolIx, size: u6
     let giants = ZoneKey { class: ZoneKey::GIANT, page_size: 0 };
     let are_pinned = || {
         let bound = SEGMENTS_PINNED.max(1.0 + settings.config().slack);
-        view.pools().find_zone(pool, giants).is_some()
+        view.giants_are_apart()
+            || view.pools().find_zone(pool, giants).is_some_and(|zone| view[zone].regions() > 0)
             || view.stats().reserved() > scale(view.stats().peak_with(size), bound)
     };
     let adapts = pool == PoolIx::DEFAULT && slot.kind() == Kind::Plain && settings.adapts();

@@ -336,6 +336,7 @@ fn random_programs_that_found_a_fault_in_spilling() {
         (6_008_419, Faults::Off), // A freed block's host pages make no room under such a limit.
         (6_013_924, Faults::On),  // A pool that is released while paused gives up its host pages.
         (6_074_495, Faults::Off), // Spilled blocks go back though the table of blocks is full.
+        (6_098_611, Faults::Off), // Free ends of host pages take no room under a lowered limit.
     ];
     for (seed, faults) in seeds {
         let program = Program::spilling_from_seed(seed, faults);

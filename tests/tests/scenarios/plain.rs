@@ -125,3 +125,17 @@ fn an_unsplit_pool_gives_each_block_a_segment_and_reuses_it_for_about_the_same_s
         rig.release_pool(pool).unwrap();
     }
 }
+
+#[test]
+fn giant_segments_are_kept_apart_once_others_are_pinned_and_until_a_trim() {
+    let (rig, [stream, _]) = plain(Profile::Cuda, "");
+    rig.churn(300 * MIB, stream);
+    let pin = rig.take(20 * MIB, stream);
+    rig.churn(300 * MIB, stream);
+    let region_of = |bytes| rig.lookup(rig.churn(bytes, stream)).unwrap().region;
+    assert_ne!(region_of(200 * MIB), region_of(100 * MIB));
+
+    rig.give(pin);
+    rig.trim().unwrap();
+    assert_eq!(region_of(200 * MIB), region_of(100 * MIB));
+}

@@ -15,8 +15,8 @@ pub(crate) struct Totals {
     pub(crate) in_ordered_blocks: u64,
     /// Bytes that are not live, in pools that lend no pages.
     pub(crate) idle_and_kept: u64,
-    /// Live bytes that take none of the device's memory: paused ones, and about all that is spilled.
-    pub(crate) live_elsewhere: u64,
+    /// Live bytes in paused pools, which take none of the device's memory.
+    pub(crate) live_and_paused: u64,
     /// What the paused pools will hold again.
     pub(crate) paused: u64,
     pub(super) released_pools: u64,
@@ -31,7 +31,7 @@ impl Totals {
             backed_on_device: when(!pool.emptied && !is_ordered, pool.backed - pool.spilled),
             in_ordered_blocks: when(is_ordered, pool.backed),
             idle_and_kept: when(!pool.emptied && !pool.lends_pages(), idle),
-            live_elsewhere: pool.live_bytes.min(if pool.emptied { u64::MAX } else { pool.spilled }),
+            live_and_paused: when(pool.emptied, pool.live_bytes),
             paused: when(pool.emptied, pool.backed - pool.spilled),
             released_pools: pool.is_released().into(),
         }
@@ -42,7 +42,7 @@ impl Totals {
         self.in_ordered_blocks =
             self.in_ordered_blocks - old.in_ordered_blocks + new.in_ordered_blocks;
         self.idle_and_kept = self.idle_and_kept - old.idle_and_kept + new.idle_and_kept;
-        self.live_elsewhere = self.live_elsewhere - old.live_elsewhere + new.live_elsewhere;
+        self.live_and_paused = self.live_and_paused - old.live_and_paused + new.live_and_paused;
         self.paused = self.paused - old.paused + new.paused;
         self.released_pools = self.released_pools - old.released_pools + new.released_pools;
     }

@@ -214,6 +214,9 @@ impl Model {
             for page in mappings.iter().filter(|page| !pool.paused && inside.contains(&page.at.0)) {
                 let open = page.access.0 & peer.0 != 0;
                 let excused = open && (self.device.faults_fired() > 1 || self.device.is_lost());
+                // An unspill that loses the device may leave a page mapped, with access for nobody.
+                let is_half_swapped = page.access == DeviceSet(0) && self.device.is_lost();
+                let excused = excused || (is_half_swapped && self.setup.config.spill > 0);
                 assert!(open == pool.open_to_peer || excused, "the peer's access to {page:?}");
             }
         }

@@ -50,7 +50,9 @@ impl Model {
             let pool = &self.shadow.pools[self.place_of(block)];
             block.spilled && !pool.paused && pool.limit == u64::MAX
         };
-        if self.setup.tables == Tables::Roomy && self.could_wait() {
+        // Each page is copied through addresses of its own.
+        if self.setup.tables == Tables::Roomy && self.could_wait() && !self.setup.lacks_addresses()
+        {
             self.listing()
                 .iter()
                 .filter(may_return)
