@@ -66,7 +66,10 @@ pub extern "C" fn pagequilt_set_limit(
     allocator: pagequilt_allocator,
     size: u64,
 ) -> pagequilt_status {
-    with(allocator, |allocator| Ok(allocator.set_limit(Limit::Bytes(size))?))
+    with(allocator, |instance| match &instance.memory {
+        Memory::Device(allocator) => Ok(allocator.set_limit(Limit::Bytes(size))?),
+        Memory::Pinned(pinned) => Ok(pinned.set_limit(Limit::Bytes(size))?),
+    })
 }
 
 /// Sets the last resort before a request fails for memory, or removes it if `hook` is null. It gets

@@ -1,5 +1,6 @@
 """Pinned buffers, on the mock or on the device that PAGEQUILT_TEST_DEVICE names."""
 
+import copy
 import io
 import os
 import weakref
@@ -61,3 +62,8 @@ def test_bad_calls_are_named(allocator):
         buffer.record_use(0)
     with pytest.raises(pagequilt.Error, match="limit"):
         pagequilt.PinnedAllocator(allocator, "limt:1GiB")
+
+
+def test_no_copy_of_the_allocator_can_outlive_its_memory(allocator):
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.copy(pagequilt.PinnedAllocator(allocator))

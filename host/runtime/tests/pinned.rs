@@ -3,10 +3,11 @@
 use pagequilt_runtime::config::{Backing, Limit};
 use pagequilt_runtime::hal::{ErrorKind, Graphs};
 use pagequilt_runtime::mock::{Call, Fault, Lag, MockBuilder, MockDevice, Profile};
-use pagequilt_runtime::pinned::PinnedAllocator;
+use pagequilt_runtime::pinned::{PinnedAllocator, RawPinnedAllocator};
 use pagequilt_runtime::typed::Stream;
 use pagequilt_runtime::{Address, Allocator, Config, Device, Error, Feature, GIB, MIB, OpenError};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 const LEN: usize = 4 * MIB as usize;
 
@@ -150,6 +151,53 @@ fn the_limit_waits_for_dropped_buffers_but_not_for_live_ones() {
         drop((live, stuck));
         rig.end();
     }
+}
+
+#[test]
+fn a_request_that_cannot_fit_fails_though_busy_buffers_keep_coming() {
+    let rig = Arc::new(Rig::on(lagging(Profile::Cuda).build(), "limit:64MiB"));
+    let (other, uploads) = (Arc::downgrade(&rig), Arc::new(AtomicU32::new(0)));
+    let counted = uploads.clone();
+    let upload = |rig: &Rig| {
+        let mut buffer = rig.pinned.alloc::<u8>(1).unwrap();
+        buffer.record_use(rig.stream.allocator(), rig.stream.id()).unwrap();
+    };
+    let in_the_way = rig.pinned.alloc::<u8>(LEN).unwrap();
+    upload(&rig);
+    rig.gpu.set_hook(move |call| {
+        if call == Call::WaitOnHost && counted.fetch_add(1, Relaxed) < 1000 {
+            upload(&other.upgrade().unwrap());
+        }
+    });
+    assert!(matches!(rig.pinned.alloc::<u8>(16 * LEN), Err(Error::OutOfMemory(_))));
+    rig.gpu.clear_hook();
+    assert!((2..100).contains(&uploads.load(Relaxed)), "{uploads:?}");
+    drop(in_the_way);
+    Arc::into_inner(rig).unwrap().end();
+}
+
+#[test]
+fn a_lower_limit_releases_buffers_whose_work_has_ended() {
+    for rig in Rig::both("") {
+        rig.upload_and_drop();
+        rig.gpu.finish_all();
+        rig.pinned.set_limit(Limit::Bytes(0)).unwrap();
+        assert_eq!(rig.pinned.stats().reserved_bytes.all.current, 0);
+        rig.end();
+    }
+}
+
+#[test]
+fn a_free_that_goes_straight_to_the_core_leaves_no_wrong_size_behind() {
+    let raw = RawPinnedAllocator::new(&MockDevice::new(Profile::Cuda).into(), Config::default());
+    let raw = raw.unwrap();
+    let (core, first) = (raw.allocator(), raw.allocate(3 * MIB).unwrap());
+    core.free_address(first).unwrap();
+    let shorter = raw.allocate(2 * MIB).unwrap();
+    assert_eq!(shorter, first);
+    raw.free(shorter).unwrap();
+    let longer = raw.allocate(3 * MIB).unwrap();
+    assert_eq!(raw.allocator().block_at(longer).unwrap().size(), 3 * MIB);
 }
 
 #[test]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Callable
+from typing import NoReturn
 
 from pagequilt._allocator import Allocator, Stream, _handle, _text, _unsigned
 from pagequilt._library import Handle, library
@@ -33,6 +34,9 @@ class PinnedAllocator:
         library.pagequilt_pinned_open(allocator._handle, _text(settings, "settings"), self._handle)
         self._core = Allocator._borrow(self._handle)
         _when_dropped(self, library.pagequilt_close, self._handle)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a pinned allocator cannot be copied or pickled")
 
     def allocate(self, size: int) -> PinnedBuffer:
         """A buffer that no queued work uses. At the limit this waits for freed buffers' work."""

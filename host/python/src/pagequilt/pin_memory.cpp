@@ -55,7 +55,9 @@ class PinnedAllocator final : public at::HostAllocator {
   c10::DataPtr allocate(size_t bytes) override {
     if (C10_UNLIKELY(bytes == 0 || is_routed())) return pytorchs_->allocate(bytes);
     void* buffer;
-    if (auto status = pagequilt_pinned_allocate(handle(), bytes, &buffer)) check(status);
+    if (auto status = pagequilt_pinned_allocate(handle(), bytes, &buffer)) {
+      buffer = allocate_again(status, bytes);
+    }
     return {buffer, buffer, [](void* freed) { instance->free(freed); }, c10::kCPU};
   }
 
@@ -184,6 +186,14 @@ class PinnedAllocator final : public at::HostAllocator {
     return {id_};
   }
 
+  // Buffers that were freed during a capture may be what is in the way.
+  C10_NOINLINE void* allocate_again(pagequilt_status failure, size_t bytes) {
+    if (failure != PAGEQUILT_OUT_OF_MEMORY || !retry_postponed()) check(failure);
+    void* buffer;
+    check(pagequilt_pinned_allocate(handle(), bytes, &buffer));
+    return buffer;
+  }
+
   bool is_ours(const void* address) const {
     uint64_t size;
     return id_ != 0 && pagequilt_block_size({id_}, address, &size) == PAGEQUILT_OK;
@@ -221,10 +231,12 @@ class PinnedAllocator final : public at::HostAllocator {
     postponed_[buffer] = streams;
   }
 
-  void retry_postponed() {
+  // Returns whether there were any.
+  bool retry_postponed() {
     Users due;
     if (std::lock_guard lock(mutex_); !postponed_.empty()) due.swap(postponed_);
     for (const auto& [buffer, streams] : due) free_after_uses(buffer, streams);
+    return !due.empty();
   }
 
   at::HostAllocator* const pytorchs_ = at::getHostAllocator(c10::kCUDA);

@@ -78,6 +78,15 @@ def test_a_capture_pins_through_pytorch_and_puts_off_a_free():
     assert stat("reserved_bytes.all.current") == 0
 
 
+def test_a_buffer_that_was_freed_in_a_capture_makes_room_at_the_limit():
+    pagequilt.torch.serve_pin_memory("limit:32MiB")
+    before, target = [pinned(20 * MIB)], torch.empty(20 * MIB, dtype=torch.uint8, device="cuda")
+    graph, _ = capture(lambda: target.copy_(before.pop(), non_blocking=True))
+    del graph
+    assert stat("allocation.all.current") == 1
+    assert holds(pinned(30 * MIB, 6).cuda(), 6)
+
+
 def test_a_gpu_that_is_opened_later_can_read_it():
     if torch.cuda.device_count() < 2:
         pytest.skip("this needs two GPUs")

@@ -74,7 +74,7 @@ impl PinnedAllocator {
 
     /// Changes the limit, and releases idle memory above it. Live buffers stay.
     pub fn set_limit(&self, limit: Limit) -> Result<()> {
-        self.0.allocator().set_limit(limit)
+        self.0.set_limit(limit)
     }
 
     /// See [`RawPinnedAllocator::share_with`].

@@ -3,7 +3,7 @@
 use super::host::Host;
 use super::shelf::Shelf;
 use super::uses::{Fence, Uses};
-use crate::config::{Backing, CrossStream};
+use crate::config::{Backing, CrossStream, Limit};
 use crate::hal::StreamHandle;
 use crate::owned::Access;
 use crate::{
@@ -13,6 +13,9 @@ use crate::{
 use std::fmt;
 use std::mem::discriminant;
 use std::sync::Arc;
+
+/// Other threads may go on freeing busy buffers, and a request that cannot fit must fail in the end.
+const MOST_WAITS_FOR_LATER_WORK: usize = 64;
 
 /// A caching allocator of pinned host memory, whose buffers' addresses are pointers.
 ///
@@ -60,7 +63,8 @@ impl RawPinnedAllocator {
     }
 
     /// The allocator underneath, which has the limit and the statistics. Ask for it anew each time,
-    /// since that brings it up to date. Dropping it waits for the work that was recorded here.
+    /// since that brings it up to date, and leave freeing to [`free`](Self::free). Dropping it waits
+    /// for the work that was recorded here.
     pub fn allocator(&self) -> &Arc<Allocator> {
         if let Ok(core) = self.core() {
             self.shelf.clear(core);
@@ -101,21 +105,20 @@ impl RawPinnedAllocator {
     /// wait for the device, and break a capture.
     #[cold]
     fn allocate_slowly(&self, core: &pagequilt::Allocator<Os>, request: Request) -> Result<Block> {
-        loop {
+        for _ in 0..self.uses.count() + MOST_WAITS_FOR_LATER_WORK {
             self.uses.sweep(None, core);
             match core.allocate_with(request.waiting(Wait::NoHostWait)) {
                 Err(Error::WouldBlock | Error::TableFull(_)) => {}
                 outcome => return outcome,
             }
-            let oldest = self.fences_of_freed_blocks().next();
-            oldest.as_deref().map_or(Ok(()), Fence::wait)?;
+            let Some(oldest) = self.fences_of_freed_blocks().next() else { break };
+            oldest.wait()?;
             // Other threads may have freed buffers meanwhile.
-            self.shelf.clear(core);
-            if oldest.is_none() {
-                self.uses.sweep(None, core);
-                return core.allocate_with(request);
-            }
+            self.shelf.return_spares(core);
         }
+        self.shelf.clear(core);
+        self.uses.sweep(None, core);
+        core.allocate_with(request)
     }
 
     fn fences_of_freed_blocks(&self) -> impl Iterator<Item = Arc<Fence>> {
@@ -228,6 +231,12 @@ impl RawPinnedAllocator {
             self.free(self.allocate(1)?)?;
         }
         self.allocator.grant_peer_access(pool, peer.ordinal())
+    }
+
+    /// Changes the limit, and releases the memory above it that no buffer or work uses.
+    pub fn set_limit(&self, limit: Limit) -> Result<()> {
+        self.poll()?;
+        self.allocator().set_limit(limit)
     }
 
     /// Makes the freed buffers whose work has ended available, without waiting.

@@ -1,6 +1,6 @@
 //! Freed buffers that no work was noted on, kept for the next request of exactly their size.
 //!
-//! To the core they are still live. All go back to it before it serves a request or is asked
+//! To the core they are still live. All go back to it before it serves a request or reports
 //! anything, so its peaks are the program's, and a *spare* never costs memory. They go back under
 //! the shelf's lock: a request that finds the shelf empty then finds them in the core.
 
@@ -136,7 +136,8 @@ impl<P: Platform> Shelf<P> {
         let (address, size) = (block.address().0, block.size());
         let (bucket, size_bucket) = (bucket_of(address), bucket_of(size) as u8);
         self.0.with(|table| {
-            if let Some(at) = table.find(bucket, 0) {
+            // A buffer that was freed straight to the core has left its entry behind.
+            if let Some(at) = table.find(bucket, address).or_else(|| table.find(bucket, 0)) {
                 table.entries[at] = Entry { address, size, size_bucket, ..Entry::default() };
                 table.occupied |= 1 << bucket;
             }

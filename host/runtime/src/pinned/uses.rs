@@ -202,6 +202,10 @@ impl<P: Platform> Uses<P> {
         })
     }
 
+    pub(super) fn count(&self) -> usize {
+        self.0.with(|table| table.uses.len())
+    }
+
     /// Every fence and its block, oldest first.
     pub(super) fn all(&self) -> Vec<(Address, Arc<Fence>)> {
         let of_use = |(key, it): (&Key, &Use)| (Address(key.0), it.fence.clone());
