@@ -55,7 +55,8 @@ impl<P: Platform> Allocator<P> {
     pub fn count_reuses(&self, block: Address, times: u64) {
         _ = self.at_address(block, |heap, block| {
             let (size, requested) = (heap[block].size(), heap[block].requested());
-            heap.stats_mut().count_reuses(size, requested, times);
+            let is_oversize = size >= heap.settings().config().max_split_size;
+            heap.stats_mut().count_reuses(size, requested, is_oversize, times);
         });
     }
 

@@ -65,7 +65,7 @@ fn a_hit_makes_no_driver_call_and_takes_none_of_the_device() {
 
 #[test]
 fn buffers_that_are_reused_whole_count_like_any_others() {
-    let rig = Rig::on(lagging(Profile::Cuda).build(), "");
+    let rig = Rig::on(lagging(Profile::Cuda).build(), "max_split_size_mb:30");
     // More than the shelf has room for, of more sizes than it has buckets.
     let sizes: Vec<usize> = (0..1500).map(|at| 1 + at % 300 * 7).collect();
     for _ in 0..3 {
@@ -83,6 +83,8 @@ fn buffers_that_are_reused_whole_count_like_any_others() {
     assert_eq!((stats.allocation.all.current, stats.allocation.all.peak), (0, 1500));
     assert_eq!(stats.requested_bytes.all.peak, bytes as u64);
     assert_eq!(stats.allocated_bytes.large.allocated, 10 * (LEN as u64 + 512));
+    (0..10).for_each(|_| drop(rig.pinned.alloc::<u8>(10 * LEN).unwrap()));
+    assert_eq!(rig.pinned.stats().oversize_allocations.freed, 10);
     rig.end();
 }
 

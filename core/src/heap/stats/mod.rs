@@ -170,8 +170,18 @@ impl<S: Storage> Statistics<S> {
         self.live.free(size, requested);
     }
 
-    pub(crate) fn count_reuses(&mut self, size: u64, requested: u64, times: u64) {
+    pub(crate) fn count_reuses(
+        &mut self,
+        size: u64,
+        requested: u64,
+        is_oversize: bool,
+        times: u64,
+    ) {
         self.live.reuse(size, requested, times);
+        if is_oversize {
+            self.oversize_allocations.allocated += times;
+            self.oversize_allocations.freed += times;
+        }
     }
 
     pub(super) fn add_pending(&mut self, size: u64) {
