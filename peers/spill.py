@@ -144,8 +144,23 @@ def results(names: list[str], share: float, _repeats: int) -> None:
         )
 
 
+def uncapped_runs(job: str, repeats: int) -> list[list[Step]]:
+    """The first takes its pages, and the very first loads kernels too."""
+    import torch
+
+    runs = [run(job) for _ in range(1 + repeats)]
+    torch.cuda.empty_cache()
+    return runs
+
+
 def times(names: list[str], share: float, repeats: int) -> None:
+    # The setting itself changes the size of pages, so the usual times are of a process without it.
+    spawn = multiprocessing.get_context("spawn")
+    without_spill = ProcessPoolExecutor(1, spawn, compare.prepare, ("pagequilt",))
+    without_spill.submit(int)
     prepare()
+    import torch
+
     heading(
         "job",
         "shortfall, MiB",
@@ -159,13 +174,12 @@ def times(names: list[str], share: float, repeats: int) -> None:
         "longest unspill, ms",
     )
     for job in names:
-        # The first run of each kind takes its pages, and the very first loads kernels too.
-        first = run_afresh(job)
-        usual = best([first, *(run(job) for _ in range(repeats))])
-        cap = share * peak(first)
-        cold = run_afresh(job, cap)
+        torch.cuda.empty_cache()
+        usual = without_spill.submit(uncapped_runs, job, repeats).result()
+        cap = share * peak(usual[0])
+        cold = run(job, cap)
         warm = [run(job, cap) for _ in range(repeats)]
-        row(job, *costs(job, usual, cold, warm, first, cap))
+        row(job, *costs(job, best(usual), cold, warm, usual[0], cap))
 
 
 def best(runs: list[list[Step]]) -> list[float]:
