@@ -184,10 +184,6 @@ pub(crate) const MOST_REFUSALS: u8 = 3;
 
 // Spilling.
 
-/// The large page of an allocator that is opened with `spill`. Each byte that a page strands on the
-/// device puts another on the host, and pages cannot change under the blocks that a spike finds.
-pub(crate) const LARGE_PAGE_WITH_SPILL: u64 = 4 * MIB;
-
 /// Creating a host page takes five times as long as mapping it, so idle ones stay this long after a
 /// spill.
 pub(crate) const HOST_PAGES_KEPT: core::time::Duration = core::time::Duration::from_secs(60);
@@ -197,7 +193,7 @@ pub(crate) const HOST_PAGES_KEPT: core::time::Duration = core::time::Duration::f
 pub(crate) const HOST_BOUND: f64 = 1.25;
 
 /// After a spill, a block starts a new run of live ones only where this many pages stay free behind
-/// it, and the next number of a list's blocks are tried.
+/// it, and the next number of a list's blocks are tried. With 8 or 128, llama_varlen strands more.
 pub(crate) const LONG_RUN_IN_PAGES: u64 = 32;
 pub(crate) const PACKED_FITS_TRIED: usize = 256;
 

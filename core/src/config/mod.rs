@@ -127,7 +127,6 @@ pub struct Config {
     /// The page size for small requests: a power of two, raised to the device's granularity.
     pub small_page_size: u64,
     /// The page size for large requests: a power of two, and no smaller than the small page.
-    /// Under `adaptive_pages`, an allocator that is opened with `spill` uses 4 MiB instead.
     pub large_page_size: u64,
     /// Until a pool has held this much, all its requests go on small pages: in a small job, the
     /// spare end of one large page would be most of the waste.

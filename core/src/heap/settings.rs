@@ -4,7 +4,6 @@ use super::pools::Kind;
 use crate::config::{Backing, CrossStream, Limit};
 use crate::hal::{Device, Quirks};
 use crate::table::getters;
-use crate::tuning::LARGE_PAGE_WITH_SPILL;
 use crate::tuning::{SEGMENT_STEP, UNSPLIT_WASTE_DIVISOR};
 use crate::{Config, Error, Feature, Result};
 
@@ -63,15 +62,13 @@ pub(crate) struct Settings {
 impl Settings {
     pub(super) fn new(config: &Config, device: DeviceFacts, largest: u64) -> Result<Self> {
         let smallest_page = device.granularity.unwrap_or(1).max(config.quantum);
-        let may_spill = config.spill > 0 && config.adapts();
-        let large_page = if may_spill { LARGE_PAGE_WITH_SPILL } else { config.large_page_size };
         let mut settings = Self {
             quantum: config.quantum,
             largest,
             limit: 0,
             floor: 0,
             small_page: config.small_page_size.max(smallest_page),
-            large_page: large_page.max(smallest_page),
+            large_page: config.large_page_size.max(smallest_page),
             device,
             config: config.clone(),
             opened: config.clone(),
@@ -88,11 +85,6 @@ impl Settings {
     }
 
     getters!(quantum: u64, largest: u64, limit: u64, floor: u64, small_page: u64, large_page: u64);
-
-    /// What the large page would be without `spill`. The policy measures jobs in these.
-    pub(crate) fn usual_large_page(&self) -> u64 {
-        self.config.large_page_size.max(self.large_page)
-    }
 
     pub(crate) fn config(&self) -> &Config {
         &self.config

@@ -6,7 +6,7 @@
 use crate::config::CrossStream;
 use crate::heap::{BlockIx, Need, View, spill};
 use crate::platform::Storage;
-use crate::tuning::{LARGE_PAGE_WITH_SPILL, LONG_RUN_IN_PAGES, PACKED_FITS_TRIED};
+use crate::tuning::{LONG_RUN_IN_PAGES, PACKED_FITS_TRIED};
 
 /// The smallest free block that follows another block, fits exactly, or has room for many more.
 /// `None` leaves the choice to the closest fit.
@@ -14,7 +14,7 @@ pub(crate) fn packed_block<S: Storage>(view: View<'_, S>, need: &Need) -> Option
     let page_size = view[need.zone].page_size();
     // When host pages go depends on the time, which must decide no address under `Never`.
     let applies = spill::watches_clock(view)
-        && page_size > view.settings().small_page().max(LARGE_PAGE_WITH_SPILL)
+        && page_size > view.settings().small_page()
         && view[need.pool].lends_pages()
         && view.settings().cross_stream() != CrossStream::Never;
     if !applies {

@@ -71,7 +71,7 @@ impl Stranding {
     }
 
     pub(super) fn after_miss<S: Storage>(mut self, view: View<'_, S>, need: &Need) -> Self {
-        let page = view.settings().usual_large_page();
+        let [_, page] = view.page_sizes();
         let (live, peak) =
             (view.stats().live_bytes() + need.size, view.stats().peak_with(need.size));
         let rise = peak.saturating_sub(replace(&mut self.peak, peak));
@@ -84,14 +84,11 @@ impl Stranding {
         let (blocks, small_bytes) = count_live(view, need);
         self.most_blocks = self.most_blocks.max(blocks);
         self.zoning.tiny |= small_bytes > page;
-        let strands = |share, times: u64| stranded(view, need) * times > scale(peak, share);
+        let strands = |share| stranded(view, need) > scale(peak, share);
         if peak < EARLY_IN_PAGES * page {
-            // The finer pages of `spill` strand less, but the same jobs gain from small ones.
-            let finer = page / view.settings().large_page();
-            self.stranded_early |=
-                blocks * page > scale(peak, CROWDED) && strands(STRANDED_EARLY, finer);
+            self.stranded_early |= blocks * page > scale(peak, CROWDED) && strands(STRANDED_EARLY);
         } else {
-            self.stranded_late |= live >= peak && strands(STRANDED_LATE, 1);
+            self.stranded_late |= live >= peak && strands(STRANDED_LATE);
         }
         let regions = u64::from(view[need.zone].regions());
         self.scattered |= need.pool == PoolIx::DEFAULT

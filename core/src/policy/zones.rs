@@ -39,7 +39,7 @@ pub(super) fn zone<S: Storage>(
 }
 
 pub(super) fn giant_pages<S: Storage>(view: View<'_, S>) -> [u64; 2] {
-    [GIANT_IN_PAGES, 2 * GIANT_IN_PAGES].map(|pages| pages * view.settings().usual_large_page())
+    [GIANT_IN_PAGES, 2 * GIANT_IN_PAGES].map(|pages| pages * view.settings().large_page())
 }
 
 /// All sizes over a large page, largest first. The first is only for [`giant_page_by_size`].

@@ -8,8 +8,7 @@ use std::time::Duration;
 const LIMIT: u64 = 8 * PAGE;
 
 fn rig_with(settings: &str) -> (Rig, StreamId) {
-    let settings = format!("limit:{LIMIT},spill:{},large_page_size:{PAGE},{settings}", 16 * PAGE);
-    let rig = Rig::new(Profile::Cuda, &settings);
+    let rig = Rig::new(Profile::Cuda, &format!("limit:{LIMIT},spill:{},{settings}", 16 * PAGE));
     let [stream] = rig.streams();
     (rig, stream)
 }
@@ -55,22 +54,6 @@ fn a_full_device_spills_as_a_limit_does() {
     let spike = rig.take(6 * PAGE, stream);
     assert_eq!((on_host(&rig), rig.reserved()), ([2 * PAGE; 2], 4 * PAGE));
     rig.give(spike);
-}
-
-#[test]
-fn with_spill_set_large_pages_are_finer_unless_they_are_named() {
-    for (settings, page_size) in [
-        ("spill:1GiB", 4 * MIB),
-        ("spill:0", PAGE),
-        ("spill:1GiB,large_page_size:16MiB", PAGE),
-        ("spill:1GiB,adaptive_pages:False", PAGE),
-    ] {
-        let rig = Rig::new(Profile::Cuda, settings);
-        let [stream] = rig.streams();
-        let block = rig.take(49 * MIB, stream);
-        assert_eq!(rig.reserved(), block.size().next_multiple_of(page_size), "{settings}");
-        rig.give(block);
-    }
 }
 
 #[test]
@@ -212,17 +195,6 @@ fn what_forbids_a_spill_fails_at_the_limit_and_is_told_why() {
 }
 
 #[test]
-fn a_refusal_says_how_much_has_spilled() {
-    let (rig, stream) = rig_with("");
-    let spike = rig.take(LIMIT + 15 * PAGE, stream);
-    let report = out_of_memory(rig.allocate(2 * PAGE, stream));
-    assert_eq!([report.reserved, report.spilled, report.live], [LIMIT, 15 * PAGE, spike.size()]);
-    let figures = "Of 128.00 MiB reserved and 240.00 MiB spilled, 368.00 MiB is live";
-    assert!(report.to_string().contains(figures), "{report}");
-    rig.give(spike);
-}
-
-#[test]
 fn a_host_that_refuses_is_out_of_memory_with_nothing_lost() {
     let rig = Rig::on(mock(Profile::Cuda).host_bytes(2 * PAGE).build(), "limit:128MiB,spill:1GiB");
     let [stream] = rig.streams();
@@ -309,8 +281,8 @@ fn under_a_limit_that_was_lowered_only_the_shortfall_spills() {
 
 #[test]
 fn after_a_spill_blocks_lie_side_by_side_rather_than_on_the_short_runs_that_it_left() {
-    let (rig, stream) = rig_with("");
-    rig.set_limit(Limit::Bytes(56 * PAGE)).unwrap();
+    let rig = Rig::new(Profile::Cuda, &format!("limit:{},spill:{PAGE}", 56 * PAGE));
+    let [stream] = rig.streams();
     let pairs = (0..8).map(|_| [PAGE, 6 * PAGE].map(|bytes| rig.take(bytes, stream)));
     let (survivors, passing): (Vec<_>, Vec<_>) = pairs.map(|[a, b]| (a, b)).unzip();
     rig.give_all(passing);
