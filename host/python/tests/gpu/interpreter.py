@@ -173,6 +173,8 @@ class Interpreter:
         source = self.tensors[name][:LONGEST_GRAPH_INPUT]
         with self.outside_scopes, on(STREAMS):
             captured = torch.cuda.CUDAGraph()
+            # Newer releases allocate random state for each graph, and that cannot be tried again.
+            self.set_cap(max(self.cap, torch.cuda.memory_reserved() + (4 << 20)))
             captured.capture_begin(capture_error_mode="thread_local")
             temporary = self.empty(len(source)).copy_(source)
             output = self.empty(len(source)).copy_(temporary)
