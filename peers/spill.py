@@ -154,7 +154,7 @@ def uncapped_runs(job: str, repeats: int) -> list[list[Step]]:
 
 
 def times(names: list[str], share: float, repeats: int) -> None:
-    # The setting itself changes the size of pages, so the usual times are of a process without it.
+    # The usual times are of a process without the setting, so that any cost of its own counts.
     spawn = multiprocessing.get_context("spawn")
     without_spill = ProcessPoolExecutor(1, spawn, compare.prepare, ("pagequilt",))
     without_spill.submit(int)
