@@ -3,6 +3,7 @@
 It only fills, copies and spins, so it runs on the stand-in too.
 """
 
+import contextlib
 import ctypes
 import functools
 import threading
@@ -64,7 +65,7 @@ class Interpreter:
         # `record_stream`, and cannot release memory. Other steps go on meanwhile.
         self.outside_scopes = threading.Lock()
         self.device_bytes = torch.cuda.get_device_properties().total_memory
-        self.cap = self.device_bytes
+        self.cap, self.cap_lock = self.device_bytes, threading.Lock()
         torch.cuda.synchronize()
 
     def run(self):
@@ -85,8 +86,17 @@ class Interpreter:
             getattr(self, name)(*arguments)
 
     def set_cap(self, size):
-        self.cap = min(size, self.device_bytes)
-        torch.cuda.set_per_process_memory_fraction(self.cap / self.device_bytes)
+        with self.cap_lock:
+            self.cap = min(size, self.device_bytes)
+            torch.cuda.set_per_process_memory_fraction(self.cap / self.device_bytes)
+
+    @contextlib.contextmanager
+    def uncapped(self):
+        """Mere room under the cap would not do, as another thread could take it."""
+        with self.cap_lock:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+            yield
+            torch.cuda.set_per_process_memory_fraction(self.cap / self.device_bytes)
 
     def empty(self, length):
         """Allocators need different amounts, so the cap rises until the request fits."""
@@ -174,8 +184,8 @@ class Interpreter:
         with self.outside_scopes, on(STREAMS):
             captured = torch.cuda.CUDAGraph()
             # Newer releases allocate random state for each graph, and that cannot be tried again.
-            self.set_cap(max(self.cap, torch.cuda.memory_reserved() + (4 << 20)))
-            captured.capture_begin(capture_error_mode="thread_local")
+            with self.uncapped():
+                captured.capture_begin(capture_error_mode="thread_local")
             temporary = self.empty(len(source)).copy_(source)
             output = self.empty(len(source)).copy_(temporary)
             captured.capture_end()
