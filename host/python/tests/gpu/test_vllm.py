@@ -6,10 +6,12 @@ The engine, its configuration and its model runner are left out: they need kerne
 import gc
 import importlib.util
 from types import SimpleNamespace
+from unittest import mock
 
 import pagequilt
 import pytest
 import torch
+from pagequilt._regions import Region
 from support import MIB, device_free, filled, holds, set_limit, stat
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="there is no vLLM")
@@ -87,6 +89,26 @@ def test_its_worker_sleeps_and_wakes_at_both_levels():
     del worker, memory
     _, memory = start_worker("pagequilt")
     assert holds(memory.cache, 5)
+
+
+def test_what_a_failed_sleep_saved_does_not_come_back_after_a_later_one():
+    worker, memory = start_worker("pagequilt")
+    pause = Region.pause
+
+    def fail_for_weights(region, **options):
+        if region.name == "vllm.weights":
+            raise RuntimeError("the driver failed")
+        pause(region, **options)
+
+    with (
+        mock.patch.object(Region, "pause", fail_for_weights),
+        pytest.raises(RuntimeError, match="the driver failed"),
+    ):
+        worker.sleep(level=2)
+    memory.kept.fill_(6)
+    worker.sleep(level=1)
+    worker.wake_up()
+    assert holds(memory.kept, 6)
 
 
 def test_a_trainers_garbage_makes_way_for_a_wake():
