@@ -63,7 +63,7 @@ def assert_right(by_seed, allocator):
 
 def test_random_programs_give_the_same_results_on_both_allocators():
     theirs, ours = outcomes(SEEDS, PYTORCH, "")
-    # At the cap, PyTorch's own allocator can break or refuse a capture beside another thread's work.
+    # At the cap, PyTorch's own allocator can break a capture beside another thread's work.
     for _ in range(3):
         if unlucky := [seed for seed, each in theirs.items() if isinstance(each, Failure)]:
             theirs |= outcomes(unlucky, PYTORCH)[0]
